@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from narrowcast._api.quantized import Quantized
     from narrowcast._api.swizzle import swizzle_scales, unswizzle_scales
     from narrowcast._api.user_kernels import kernel
-    from narrowcast._checkpoint import convert, load_file, save_file
+    from narrowcast._checkpoint.convert.conversion import convert
+    from narrowcast._checkpoint.dictionaries import load_file, save_file
     from narrowcast._export import emit
 
 __version__ = "0.1.0"
@@ -62,7 +63,8 @@ _MODULES = {
     "_api.quantized": ("Quantized",),
     "_api.swizzle": ("swizzle_scales", "unswizzle_scales"),
     "_api.user_kernels": ("kernel",),
-    "_checkpoint": ("convert", "load_file", "save_file"),
+    "_checkpoint.convert.conversion": ("convert",),
+    "_checkpoint.dictionaries": ("load_file", "save_file"),
     "_export": ("emit",),
 }
 _LOADED_ON_USE = {name: module for module, names in _MODULES.items() for name in names}

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast._checkpoint import comparison, keeping, transfer, windows
+from narrowcast._checkpoint import comparison, windows
+from narrowcast._checkpoint.convert import keeping, transfer
 from tests import oracle
 from tests.checkpoint import files
 from tests.checkpoint.files import BF16, assert_same, config_of, read, weights, write

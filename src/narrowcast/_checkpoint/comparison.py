@@ -6,8 +6,8 @@ import numpy as np
 
 from narrowcast._api.elements import cast
 from narrowcast._checkpoint.checkpoint import read_checkpoint
+from narrowcast._checkpoint.convert.report import overall_error
 from narrowcast._checkpoint.difference import Difference, difference, total
-from narrowcast._checkpoint.report import overall_error
 from narrowcast._checkpoint.source import PathLike, open_source
 from narrowcast._checkpoint.streams import Array
 from narrowcast._checkpoint.tensors import flattened

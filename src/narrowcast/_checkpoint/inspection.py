@@ -3,8 +3,8 @@
 from typing import Any
 
 from narrowcast._checkpoint.checkpoint import read_checkpoint
-from narrowcast._checkpoint.model import Model
-from narrowcast._checkpoint.report import kind_of
+from narrowcast._checkpoint.convert.report import kind_of
+from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.source import PathLike, open_source
 from narrowcast._checkpoint.storage import plain
 from narrowcast._checkpoint.tensors import Tensor, whole

@@ -50,12 +50,12 @@ def convert(src: str, dst: str, block: str | None, dask: str | None, dry_run: bo
     SRC is a .safetensors file, a model folder or a Hugging Face model id. DST is a folder, or a .safetensors file if
     SRC is one.
     """
-    from narrowcast import _checkpoint
+    from narrowcast._checkpoint.convert import conversion
 
     sides = None if block is None else _parse_block(block)
     try:
         with ExitStack() as stack:
-            report = _checkpoint.convert(
+            report = conversion.convert(
                 src,
                 dst,
                 block=sides,

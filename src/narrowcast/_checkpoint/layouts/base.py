@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry
-from narrowcast._checkpoint.model import Model, Role, module_of
+from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors import Tensor, swapped

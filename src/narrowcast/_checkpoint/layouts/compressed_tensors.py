@@ -23,7 +23,7 @@ from narrowcast._checkpoint.layouts.base import (
     with_partial_blocks,
     with_tensor_scale,
 )
-from narrowcast._checkpoint.model import Model, Role, module_of
+from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.streams import read_whole

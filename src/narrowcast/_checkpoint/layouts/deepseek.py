@@ -19,7 +19,7 @@ from narrowcast._checkpoint.layouts.base import (
     unpacked_shape,
     with_partial_blocks,
 )
-from narrowcast._checkpoint.model import Model, Role, module_of
+from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors import Tensor, whole

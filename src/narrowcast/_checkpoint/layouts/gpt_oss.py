@@ -13,7 +13,7 @@ from narrowcast._checkpoint.layouts.base import (
     new_storage,
     read_storage,
 )
-from narrowcast._checkpoint.model import Model, Role
+from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.tensors import Tensor, swapped
 from narrowcast._formats import E2M1, Format

@@ -12,7 +12,7 @@ from typing import Any
 
 from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry, Header, are_counts
 from narrowcast._checkpoint.layouts.base import Outcome, UnfitError, WritableLayout
-from narrowcast._checkpoint.model import Model
+from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage
 from narrowcast._checkpoint.tensors import Tensor, swapped, whole

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from narrowcast._checkpoint.checkpoint import Checkpoint
-from narrowcast._checkpoint.choice import Chooser, matches
+from narrowcast._checkpoint.convert.choice import Chooser, matches
+from narrowcast._checkpoint.convert.shard import Shard
+from narrowcast._checkpoint.convert.target import Scaling, describe
+from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.layouts.base import Outcome, some
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
-from narrowcast._checkpoint.model import DTYPE_KEYS, Model, Role, fused_group
-from narrowcast._checkpoint.shard import Shard
+from narrowcast._checkpoint.models.model import DTYPE_KEYS, Model, Role, fused_group
 from narrowcast._checkpoint.source import QUANTIZATION_KEYS, SHARD_NUMBERS, config_sections
-from narrowcast._checkpoint.target import Scaling, describe
 from narrowcast._checkpoint.tensors import ORIGINS_KEY, origins_metadata
-from narrowcast._checkpoint.transfer import Transfer
 from narrowcast._formats import E4M3, E4M3FNUZ, Format, is_wide
 
 

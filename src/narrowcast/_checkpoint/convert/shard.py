@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast import __version__
+from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite_maximum
 from narrowcast._checkpoint.difference import Difference, total
 from narrowcast._checkpoint.header import Entry
 from narrowcast._checkpoint.streams import file_checksum, writing
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._checkpoint.transfer import MaximumKey, Transfer, finite_maximum
 from narrowcast._checkpoint.windows import Window, areas, for_each, windows
 from narrowcast._errors import BackendError, CheckpointError
 from narrowcast._settings import get_num_threads

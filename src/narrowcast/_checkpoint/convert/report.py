@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from narrowcast._checkpoint.convert.plan import Plan
+from narrowcast._checkpoint.convert.target import Scaling, describe, suitable_scheme
 from narrowcast._checkpoint.difference import Difference, total
 from narrowcast._checkpoint.header import DTYPE_NAMES
-from narrowcast._checkpoint.plan import Plan
-from narrowcast._checkpoint.target import Scaling, describe, suitable_scheme
 from narrowcast._checkpoint.tensors import Tensor
 from narrowcast._formats import Format, is_wide
 

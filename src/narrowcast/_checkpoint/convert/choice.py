@@ -6,14 +6,14 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from narrowcast._checkpoint.checkpoint import Checkpoint
+from narrowcast._checkpoint.convert.keeping import kept_scale_format
+from narrowcast._checkpoint.convert.target import Scaling
+from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.header import DTYPE_FORMATS, FORMAT_DTYPES, Entry
-from narrowcast._checkpoint.keeping import kept_scale_format
 from narrowcast._checkpoint.layouts.base import UnfitError
-from narrowcast._checkpoint.model import Model, Role, fused_group
+from narrowcast._checkpoint.models.model import Model, Role, fused_group
 from narrowcast._checkpoint.storage import Storage, shared_scheme
-from narrowcast._checkpoint.target import Scaling
 from narrowcast._checkpoint.tensors import Tensor, whole
-from narrowcast._checkpoint.transfer import Transfer
 from narrowcast._formats import Format, is_wide
 
 

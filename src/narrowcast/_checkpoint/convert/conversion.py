@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast._checkpoint.checkpoint import read_checkpoint
+from narrowcast._checkpoint.convert.plan import Plan, make_plan
+from narrowcast._checkpoint.convert.report import make_report
+from narrowcast._checkpoint.convert.shard import Task
+from narrowcast._checkpoint.convert.staging import Staging, check_apart, destination_path
+from narrowcast._checkpoint.convert.target import parse_target
 from narrowcast._checkpoint.difference import Difference
-from narrowcast._checkpoint.plan import Plan, make_plan
-from narrowcast._checkpoint.report import make_report
-from narrowcast._checkpoint.shard import Task
 from narrowcast._checkpoint.source import SUFFIX, PathLike, open_source
-from narrowcast._checkpoint.staging import Staging, check_apart, destination_path
-from narrowcast._checkpoint.target import parse_target
 from narrowcast._errors import CheckpointError
 from narrowcast._formats import FormatLike, checked_integer
 from narrowcast._schemes import Scheme

@@ -1,0 +1,1 @@
+"""Planning a conversion, running it, and reporting on it."""

@@ -1,0 +1,1 @@
+"""What is known of models: the role of each tensor, and a table of architectures."""
