@@ -15,6 +15,9 @@ _ADAPTERS = {
     ("jaxlib", "ArrayImpl"): "jax",
     ("jax", "Tracer"): "jax",
 }
+_NUMBERS = frozenset({bool, int, float})
+_MOST_AXES = 64
+"""NumPy refuses lists that are nested deeper."""
 _adopters: dict[type, Adopter] = {np.ndarray: numpy.adopt}
 
 on_first_use: dict[str, Callable[[], None]] = {}
@@ -31,8 +34,22 @@ def register(kind: type, adopter: Adopter) -> None:
     _adopters[kind] = adopter
 
 
+def _check_unmasked(value: Any, depth: int = 0) -> None:
+    """`np.asarray` drops masks, also those of arrays in a list, and what they hid would then set a block's scale."""
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise ValueError("an array has masked elements, which a kernel cannot skip: pass its .filled(0)")
+    if isinstance(value, list | tuple) and depth < _MOST_AXES and not _NUMBERS.issuperset(map(type, value)):
+        for item in value:
+            _check_unmasked(item, depth + 1)
+
+
+def _as_numpy(value: Any) -> np.ndarray[Any, Any]:
+    _check_unmasked(value)
+    return np.asarray(value)
+
+
 def _adopt_numbers(numbers: Any) -> tuple[Library, Array]:
-    array = np.asarray(numbers)
+    array = _as_numpy(numbers)
     if array.dtype.kind in "SUcmM" or (
         array.dtype.kind == "O" and not all(isinstance(item, int | float) for item in array.flat)
     ):
@@ -47,7 +64,7 @@ def _adopt_numbers(numbers: Any) -> tuple[Library, Array]:
 
 def _adopter(kind: type) -> Adopter:
     if issubclass(kind, np.ndarray | np.generic):
-        return lambda array: numpy.adopt(np.asarray(array))
+        return lambda array: numpy.adopt(_as_numpy(array))
     if issubclass(kind, list | tuple | range | int | float):
         return _adopt_numbers
     if name := adapter_name(kind):
@@ -70,7 +87,7 @@ def adopt_codes(codes: Any) -> tuple[Library, Array]:
     if isinstance(codes, (bytes, bytearray)):
         codes = np.frombuffer(codes, np.uint8)
     elif isinstance(codes, (list, tuple, range, int)):
-        numbers = np.asarray(codes)
+        numbers = _as_numpy(codes)
         if numbers.size and (numbers.dtype.kind not in "iub" or numbers.min() < 0 or numbers.max() > 255):
             raise ValueError("codes in a list must be integers from 0 to 255; pass 32-bit words as a uint32 array")
         codes = numbers.astype(np.uint8)

@@ -60,12 +60,17 @@ class TorchLibrary(Library):
     def claim(self, out: Array) -> None:
         if not out.is_contiguous() or out.is_neg():
             raise ValueError("out must be contiguous")
+        if out._is_zerotensor():
+            raise ValueError("out is a ZeroTensor, which has no memory to write to: pass its .clone()")
         if out.requires_grad and torch.is_grad_enabled():
             raise ValueError(OUT_WITH_GRADIENT)
         torch.autograd.graph.increment_version(out)
 
     def byte_strides(self, array: Array) -> Shape:
         return tuple(stride * array.itemsize for stride in array.stride())
+
+    def overlaps(self, out: Array, array: Array) -> bool:
+        return not array._is_zerotensor() and super().overlaps(out, array)
 
     def from_host(self, array: np.ndarray[Any, Any]) -> Array:
         return torch.from_numpy(array.copy())
@@ -117,10 +122,27 @@ def _on_cuda(device: int) -> TorchLibrary:
 
 
 def check_tensor(tensor: Array) -> None:
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        raise TypeError("a MaskedTensor may have masked elements, which a kernel cannot skip: pass its .to_tensor(0)")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("sparse and nested tensors are not supported: call .to_dense(), or convert .values()")
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise BackendError(f"tensors on {tensor.device.type} have no back end: call .cpu() first")
+
+
+def check_storage_size(tensor: Array, storage: Any) -> None:
+    """A tensor keeps its shape when its storage is shrunk, which is how FSDP frees a parameter."""
+    if tensor.is_contiguous():
+        span = tensor.nbytes
+    else:
+        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        span = (last + 1) * tensor.itemsize
+    needed = tensor.storage_offset() * tensor.itemsize + span
+    if span and needed > storage.nbytes():
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, and has {storage.nbytes()}: "
+            "its storage was freed or resized"
+        )
 
 
 def adopt(tensor: Array) -> tuple[Library, Array]:
@@ -128,6 +150,18 @@ def adopt(tensor: Array) -> tuple[Library, Array]:
     if library is _META or tensor.layout is not _STRIDED or tensor.is_nested:
         check_tensor(tensor)
         return library, tensor
+    try:
+        # The tensor's own `data_ptr` would not fail without memory: it gives the offset from address 0.
+        storage = tensor.untyped_storage()
+        storage.data_ptr()
+    except RuntimeError:
+        if tensor._is_zerotensor():
+            # Autograd's stand-in for a gradient of zeros. Its copy holds real ones.
+            return library, library.copy(tensor)
+        raise TypeError(
+            "a tensor has no memory of its own: it belongs to a torch.func transform or a trace, so make the call there"
+        ) from None
+    check_storage_size(tensor, storage)
     if tensor.is_contiguous() and not tensor.is_neg():
         return library, tensor
     return library, library.copy(tensor)

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from narrowcast._api.quantized import Quantized, check_parts, checked_shape, trusted
 from narrowcast._api.results import check_fit
-from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_tensor
+from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size, check_tensor
 from narrowcast._schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._torch.gradients import StraightThrough
 from narrowcast._torch.operators import OPERATORS, STRAIGHT_THROUGH, Operator
@@ -71,6 +71,8 @@ def _through_operator(operator: Operator, arguments: tuple[Any, ...], options: d
     check_fit(out, tuple(result.shape), result.dtype)
     if out.device != result.device or not out.is_contiguous():
         raise ValueError("out must be contiguous, and on the input's device")
+    if not torch.compiler.is_dynamo_compiling() and type(out) in _PLAIN and not _is_transformed():
+        check_storage_size(out, out.untyped_storage())
     out.copy_(result)
     return out
 
