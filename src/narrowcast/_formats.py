@@ -212,11 +212,41 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype.names[0].removeprefix(DTYPE_TAG) if is_tagged else dtype.name)
 
 
+def check_subclass(record: Any, plain: Any) -> None:
+    """Raise unless a subclass's record means the same as `plain`, which the base class made from its fields.
+
+    Kernels are built from the fields and cached by equality, so a subclass may change neither.
+    """
+    kind, base = type(record).__name__, type(plain).__name__
+    for key in plain.__dataclass_fields__:
+        found, expected = getattr(record, key, None), getattr(plain, key)
+        if found != expected:
+            raise TypeError(f"{kind} has {key}={found!r}, where a {base} has {expected!r}: a subclass cannot change it")
+    for ancestor in type(record).__mro__[:-1]:
+        if "__eq__" in ancestor.__dict__ and "__dataclass_fields__" not in ancestor.__dict__:
+            raise TypeError(f"{kind} defines __eq__, which a subclass of {base} cannot: kernels are cached by equality")
+
+
+def _plain_format(record: Format) -> Format:
+    try:
+        if isinstance(record, FloatFormat):
+            widths = record.exponent_bits, record.mantissa_bits
+            return FloatFormat(*widths, specials=record.specials, bias=record.bias, name=record.name)
+        if isinstance(record, IntFormat):
+            return IntFormat(record.bits, signed=record.signed, fraction_bits=record.fraction_bits, name=record.name)
+    except AttributeError as error:
+        raise TypeError(f"{error}: a subclass must call its base class's __init__") from None
+    raise TypeError(
+        f"{type(record).__name__} has no codec, since Format is only the records' base class: "
+        "make a FloatFormat or an IntFormat"
+    )
+
+
 def get_format(format: FormatLike) -> Format:
     """The record for a record, a name or alias in any letter case, or a NumPy, ml_dtypes or torch dtype."""
     if isinstance(format, Format):
-        if type(format) is Format:
-            raise TypeError("Format is only the records' base class: make a FloatFormat or an IntFormat")
+        if type(format) not in (FloatFormat, IntFormat) and not (type(format) is ExponentFormat and format == E8M0):
+            check_subclass(format, _plain_format(format))
         return format
     if isinstance(format, str):
         name = format.lower()

@@ -1,8 +1,9 @@
 """Block-scaling schemes as plain records."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Any
 
 from narrowcast._formats import (
     BFLOAT16,
@@ -14,6 +15,7 @@ from narrowcast._formats import (
     Format,
     FormatLike,
     IntFormat,
+    check_subclass,
     checked_integer,
     get_format,
     is_wide,
@@ -88,15 +90,41 @@ SCHEMES: Mapping[str, Scheme] = MappingProxyType(
 )
 
 
+def _plain_scheme(record: Scheme) -> Scheme:
+    try:
+        return Scheme(record.element, record.block, record.scale, two_level=record.two_level)
+    except AttributeError as error:
+        raise TypeError(f"{error}: a subclass must call its base class's __init__") from None
+
+
 def get_scheme(scheme: Scheme | str) -> Scheme:
     """The record for a record, or for a name in any letter case."""
     if isinstance(scheme, Scheme):
+        if type(scheme) is not Scheme:
+            check_subclass(scheme, _plain_scheme(scheme))
         return scheme
     if not isinstance(scheme, str):
         raise TypeError(f"scheme must be a Scheme or a name, not {scheme!r}")
     if scheme.lower() not in SCHEMES:
         raise ValueError(f"unknown scheme {scheme!r}; the schemes are {', '.join(SCHEMES)}")
     return SCHEMES[scheme.lower()]
+
+
+def format_names(values: Iterable[Any]) -> tuple[str, ...]:
+    """The names of the formats among `values`, and inside their schemes and plain tuples.
+
+    Equality ignores names, so a cache whose results show a name must add these to its key.
+    """
+    names: list[str] = []
+    for value in values:
+        if isinstance(value, Format):
+            names.append(get_format(value).name)
+        elif isinstance(value, Scheme):
+            scheme = get_scheme(value)
+            names += scheme.element.name, scheme.scale.name
+        elif type(value) is tuple:
+            names += format_names(value)
+    return tuple(names)
 
 
 def rules_for(scheme: Scheme) -> tuple[str, ...]:

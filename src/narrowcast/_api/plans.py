@@ -15,23 +15,34 @@ from narrowcast._backends.selection import BACKENDS, select_backend
 from narrowcast._kernels.elements import ElementWork
 from narrowcast._kernels.planning import plan_elements
 from narrowcast._kernels.work import Launch
+from narrowcast._schemes import format_names
 
 _Arguments = ParamSpec("_Arguments")
 _Plan = TypeVar("_Plan")
 
 
 def planner(make: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
-    cached = functools.lru_cache(maxsize=2048, typed=True)(make)
-    _settings.on_reload.append(cached.cache_clear)
+    uncached = cast(Callable[..., _Plan], make)
+
+    @functools.lru_cache(maxsize=2048, typed=True)
+    def without_records(*arguments: Any) -> _Plan | None:
+        """None if an argument is a format's or a scheme's record. Other calls are spared the search for names."""
+        return None if format_names(arguments) else uncached(*arguments)
+
+    @functools.lru_cache(maxsize=2048, typed=True)
+    def with_records(names: tuple[str, ...], *arguments: Any) -> _Plan:
+        return uncached(*arguments)
+
+    _settings.on_reload += [without_records.cache_clear, with_records.cache_clear]
 
     @functools.wraps(make, updated=())
     def plan(*arguments: Any) -> _Plan:
         try:
-            return cached(*arguments)
+            return without_records(*arguments) or with_records(format_names(arguments), *arguments)
         except TypeError:
             pass
         # Perhaps an argument had no hash. The checks say what is wrong with it.
-        return cast(Callable[..., _Plan], make)(*arguments)
+        return uncached(*arguments)
 
     return cast(Callable[_Arguments, _Plan], plan)
 

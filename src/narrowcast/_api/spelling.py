@@ -4,12 +4,14 @@
     an integer format  int,8,signed,6,NAME         bits, sign, fraction bits
     a scheme           1,16,e4m3,2,ELEMENT         rows, columns (0,0 for no block), scale, levels
 
+An E4M3 scale format that a user has named is `e4m3=NAME`, with % and the comma escaped as in a URL.
 Any name that the public calls accept stands for itself.
 """
 
 from operator import index
+from urllib.parse import unquote
 
-from narrowcast._formats import FloatFormat, Format, IntFormat, is_wide
+from narrowcast._formats import E4M3, E8M0, ExponentFormat, FloatFormat, Format, IntFormat, is_wide
 from narrowcast._schemes import Scheme
 
 # `torch.compile` may hold a record's integers as symbols. `index` makes it look at their values.
@@ -22,13 +24,21 @@ def spell_format(format: Format) -> str:
     if isinstance(format, FloatFormat) and not is_wide(format):
         widths = f"{index(format.exponent_bits)},{index(format.mantissa_bits)}"
         return f"float,{widths},{format.specials},{index(format.bias)},{format.name}"
-    return format.name
+    return E8M0.name if isinstance(format, ExponentFormat) else format.name
+
+
+def _spell_scale(scale: Format) -> str:
+    # Of the scale formats, a user can make, and so rename, only E4M3.
+    if not isinstance(scale, FloatFormat) or is_wide(scale):
+        return spell_format(scale)
+    if scale.name == E4M3.name:
+        return "e4m3"
+    return "e4m3=" + scale.name.replace("%", "%25").replace(",", "%2C")
 
 
 def spell_scheme(scheme: Scheme) -> str:
     rows, columns = scheme.block or (0, 0)
-    # Of the scale formats, a user can make, and so rename, only this one.
-    scale = "e4m3" if isinstance(scheme.scale, FloatFormat) and not is_wide(scheme.scale) else scheme.scale.name
+    scale = _spell_scale(scheme.scale)
     return f"{index(rows)},{index(columns)},{scale},{2 if scheme.two_level else 1},{spell_format(scheme.element)}"
 
 
@@ -42,9 +52,14 @@ def read_format(text: str) -> Format | str:
     return text
 
 
+def _read_scale(text: str) -> Format | str:
+    name = text.partition("=")[2]
+    return FloatFormat(4, 3, specials="nan", name=unquote(name)) if name else text
+
+
 def read_scheme(text: str) -> Scheme | str:
     if text.count(",") < 4:
         return text
     rows, columns, scale, levels, element = text.split(",", 4)
     block = None if rows == "0" else (int(rows), int(columns))
-    return Scheme(read_format(element), block, scale, two_level=levels == "2")
+    return Scheme(read_format(element), block, _read_scale(scale), two_level=levels == "2")

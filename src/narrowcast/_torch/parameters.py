@@ -8,7 +8,7 @@ import torch
 
 from narrowcast._api.quantized import Quantized, checked_shape, trusted
 from narrowcast._api.spelling import read_format, read_scheme, spell_format, spell_scheme
-from narrowcast._formats import Format, get_format
+from narrowcast._formats import get_format
 from narrowcast._rounding import Stochastic
 from narrowcast._schemes import get_scheme
 
@@ -31,7 +31,7 @@ def _lower_format(format: Any) -> tuple[str]:
         return (str(format).removeprefix("torch.").removesuffix("_x2"),)
     if isinstance(format, str):
         return (format,)
-    return (spell_format(format if isinstance(format, Format) else get_format(format)),)
+    return (spell_format(get_format(format)),)
 
 
 def _lower_scheme(scheme: Any) -> tuple[str]:
