@@ -11,7 +11,7 @@ from operator import or_
 from typing import Any
 
 from narrowcast._backends.base import Backend, Memory, Run
-from narrowcast._backends.cuda.compiler import block_size, compile_source, kernel_source
+from narrowcast._backends.cuda.compiler import architecture_for, block_size, compile_source, kernel_source
 from narrowcast._backends.cuda.target import cuda_target
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
@@ -62,7 +62,8 @@ class CudaBackend(Backend[int]):
             _query("cuDeviceGetAttribute", ctypes.c_int, key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         self._context = _query("cuDevicePrimaryCtxRetain", _Pointer, device)
-        super().__init__(cuda_machine(f"sm_{major}{minor}{'a' if major >= 10 else ''}", native))
+        self.architecture = architecture_for(10 * major + minor)
+        super().__init__(cuda_machine(self.architecture.replace("compute_", "sm_"), native))
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -76,7 +77,7 @@ class CudaBackend(Backend[int]):
         return kernel_source(kernel)
 
     def compile(self, kernel: Kernel) -> int:
-        image = compile_source(self.source(kernel), self.machine.target.name)
+        image = compile_source(self.source(kernel), self.architecture)
         with self._current():
             module = _query("cuModuleLoadData", _Pointer, image)
             return int(_query("cuModuleGetFunction", _Pointer, _Pointer(module), kernel.name.encode()))

@@ -58,8 +58,39 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
-def compile_source(source: str, architecture: str, output: str = "CUBIN") -> bytes:
-    """Machine code, or with `output="PTX"` the assembly."""
+def _known_capabilities() -> list[int]:
+    """Compute capabilities as NVRTC numbers them: 90 is 9.0."""
+    return list(_nvrtc().nvrtcGetSupportedArchs()[1])
+
+
+def _check_not_dropped(capability: int) -> None:
+    oldest = min(_known_capabilities())
+    if capability < oldest:
+        _, major, minor = _nvrtc().nvrtcVersion()
+        raise BackendError(
+            f"NVRTC {major}.{minor} compiles for sm_{oldest} and later, and this GPU is sm_{capability}: "
+            "it needs an older NVRTC. narrowcast[cuda12] has one for sm_50 and later"
+        )
+
+
+def architecture_for(capability: int) -> str:
+    """What to compile for: the GPU's own architecture, such as sm_90, if NVRTC knows it.
+
+    Otherwise the newest virtual one before it, such as compute_90, whose PTX the driver compiles for any later GPU.
+    """
+    _check_not_dropped(capability)
+    known = _known_capabilities()
+    if capability not in known:
+        return f"compute_{max(earlier for earlier in known if earlier < capability)}"
+    # Blackwell's conversion instructions need the suffix, which ties the code to that one architecture.
+    return f"sm_{capability}a" if capability >= 100 else f"sm_{capability}"
+
+
+def compile_source(source: str, architecture: str, output: str | None = None) -> bytes:
+    """Machine code, or the assembly if the architecture is a virtual one or `output` is "PTX"."""
+    kind, _, number = architecture.partition("_")
+    _check_not_dropped(int(number.rstrip("af")))
+    output = output or ("PTX" if kind == "compute" else "CUBIN")
     nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"narrowcast.cu", 0, [], [])
 
@@ -73,7 +104,7 @@ def compile_source(source: str, architecture: str, output: str = "CUBIN") -> byt
         options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false", b"--std=c++17"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = fetch("ProgramLog").decode(errors="replace").rstrip("\0\n")
-            raise BackendError(f"NVRTC could not compile for {architecture}; a newer one may ({INSTALL}):\n{log}")
+            raise BackendError(f"NVRTC could not compile a kernel for {architecture}:\n{log}")
         return fetch(output)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
