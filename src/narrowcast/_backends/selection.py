@@ -4,9 +4,14 @@ from typing import Any
 
 from narrowcast import _settings
 from narrowcast._backends.base import Backend, tracing_lock
+from narrowcast._backends.cpu.memory_limits import require_room
+from narrowcast._backends.shutdown import stop_threads_at_exit
 from narrowcast._errors import BackendError
 
 BACKENDS = ("cpu", "cuda", "webgpu")
+_LLVM_BYTES = 200 * 2**20
+
+stop_threads_at_exit()
 
 
 def select_backend(name: str | None, cuda_device: int | None) -> Backend[Any]:
@@ -27,6 +32,10 @@ def select_backend(name: str | None, cuda_device: int | None) -> Backend[Any]:
             from narrowcast._backends.webgpu.backend import webgpu_backend
 
             return webgpu_backend()
-        from narrowcast._backends.cpu.backend import cpu_backend
-
+        try:
+            from narrowcast._backends.cpu.backend import cpu_backend
+        except (OSError, MemoryError):
+            # llvmlite reports a library that does not fit as one that it cannot find.
+            require_room(_LLVM_BYTES, "load LLVM")
+            raise
         return cpu_backend(_settings.cpu, _settings.native)

@@ -3,11 +3,17 @@
 import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 
+from narrowcast._backends.cpu.memory_limits import require_room
 from narrowcast._backends.cpu.target import Processor
 from narrowcast._errors import BackendError
+
+# LLVM ends the process when an allocation fails, so it is not started without this many bytes to spare.
+_ROOM_TO_COMPILE = 8 * 2**20
+_ROOM_PER_CHARACTER = 100
 
 _FEATURE_PROBES = {
     # feature: a function, and an instruction that only a processor with the feature compiles it to
@@ -28,6 +34,7 @@ def _initialise() -> None:
 
 def _target_machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
     _initialise()
+    require_room(_ROOM_TO_COMPILE, "compile a kernel")
     return llvm.Target.from_triple(triple).create_target_machine(cpu=name, features=features, opt=2, jit=True)
 
 
@@ -61,27 +68,49 @@ _X86_NAMES = (
     r"|(cascade|cooper|cannon|tiger|rocket|alder|raptor|meteor|arrow|lunar)lake|icelake-(client|server)"
     r"|(sapphire|emerald|granite)rapids|sierraforest|silvermont|goldmont|tremont|k8|amdfam10|b[dt]ver[12]|znver[1-5]"
 )
+_AARCH64_NAMES = (
+    r"generic|(apple|cortex|exynos|fujitsu|neoverse|oryon)-[a-z0-9-]+|(ampere|thunderx|tsv)[a-z0-9]*"
+    r"|a64fx|carmel|cobalt-100|cyclone|falkor|gb10|grace|kryo|olympus|saphira"
+)
 
 
 def host_processor(name: str | None, native: bool) -> Processor:
     """This machine's processor, or a lesser one by name."""
     _initialise()
     triple = llvm.get_process_triple()
-    if triple.startswith("x86_64"):
-        found = llvm.get_host_cpu_features()
-        host = Processor(
-            triple, llvm.get_host_cpu_name(), frozenset(key for key in found if found[key]), found.flatten(), native
-        )
-    else:
-        host = named_processor(triple, llvm.get_host_cpu_name(), native)
+    architecture = triple.partition("-")[0]
+    if architecture in ("x86_64", "x86_64h"):
+        return _x86_host(triple, name, native)
+    if architecture in ("aarch64", "arm64", "arm64e"):
+        return _aarch64_host(triple, name, native)
+    # The thread pool sets the floating-point mode with instructions that only those two have.
+    raise BackendError(
+        f"the CPU back end runs on x86-64 and AArch64, and this processor is {architecture}: "
+        "use a 64-bit Python on one of those, or arrays on a CUDA device"
+    )
+
+
+def _aarch64_host(triple: str, name: str | None, native: bool) -> Processor:
     if name is None:
-        return host
+        return named_processor(triple, llvm.get_host_cpu_name(), native)
+    if not re.fullmatch(_AARCH64_NAMES, name):
+        raise BackendError(f"NARROWCAST_CPU={name!r} is not LLVM's name for an AArch64 processor; try generic")
+    # LLVM cannot list this processor's features on every system, so only the base instructions are sure to run.
+    return named_processor(triple, "generic", native)
+
+
+def _x86_host(triple: str, name: str | None, native: bool) -> Processor:
+    found = llvm.get_host_cpu_features()
+    features = frozenset(key for key in found if found[key])
+    if name is None:
+        return Processor(triple, llvm.get_host_cpu_name(), features, found.flatten(), native)
     lesser = named_processor(triple, name, native)
-    if missing := lesser.features - host.features:
+    if missing := lesser.features - features:
         raise BackendError(
             f"NARROWCAST_CPU={name} needs {', '.join(sorted(missing))}, which this processor lacks; name a lesser one"
         )
-    return lesser
+    # The probes cover only what our own code asks for. LLVM would use the rest too, such as Bulldozer's XOP.
+    return replace(lesser, feature_text=",".join(f"-{key}" for key in sorted(found) if not found[key]))
 
 
 class Compiler:
@@ -95,6 +124,7 @@ class Compiler:
         self._engine._dispose = lambda: None
 
     def addresses(self, source: str, names: Sequence[str]) -> list[int]:
+        require_room(_ROOM_TO_COMPILE + _ROOM_PER_CHARACTER * len(source), "compile a kernel")
         module = llvm.parse_assembly(source)
         module.triple = self._triple
         module.verify()

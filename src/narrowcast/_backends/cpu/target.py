@@ -37,7 +37,7 @@ class Processor:
     name: str
     features: frozenset[str]
     feature_text: str = ""
-    """Passed to LLVM. It is empty for a named processor, whose name says it all."""
+    """Passed to LLVM. For a named processor it only takes away what the host lacks."""
     native: bool = True
 
     @property

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from narrowcast._backends.base import tracing_lock
 from narrowcast._backends.cpu.compiler import Compiler
+from narrowcast._backends.cpu.memory_limits import affordable_threads
 from narrowcast._backends.cpu.target import Processor
 from narrowcast._settings import MOST_THREADS
 
@@ -185,6 +186,7 @@ class Pool:
         self.address: int = allocate(_LINE * (MOST_THREADS + 2), 8)
         self._fields = (ctypes.c_uint64 * (_LINE * (MOST_THREADS + 2))).from_address(self.address)
         self._workers = 0
+        self._most_workers = MOST_THREADS
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
 
@@ -194,9 +196,10 @@ class Pool:
 
     def helpers(self, wanted: int) -> int:
         """How many workers there are, up to `wanted`, after starting those that are missing."""
-        if self._workers < wanted:
+        if self._workers < min(wanted, self._most_workers):
             with tracing_lock:
-                while self._workers < wanted and self._start_worker():
+                self._most_workers = min(self._most_workers, affordable_threads(MOST_THREADS))
+                while self._workers < min(wanted, self._most_workers) and self._start_worker():
                     self._workers += 1
         return min(wanted, self._workers)
 
