@@ -3,19 +3,24 @@
 Run it with `python examples/quantization_aware_training.py`. It needs torch, and no GPU or download.
 """
 
+import tempfile
+from pathlib import Path
+
 import torch
 from torch import nn
 
 import narrowcast as nc
 
 SCHEME, STEPS = "mxfp4", 300
+# fake_quantize and convert have different default rules, so both are given this one.
+RULE = "floor"
 
 
 class QuantizedLinear(nn.Linear):
     """Computes with the weights as they will be stored. The gradient updates the wide weights behind them."""
 
     def forward(self, x):
-        return nn.functional.linear(x, nc.fake_quantize(self.weight, SCHEME), self.bias)
+        return nn.functional.linear(x, nc.fake_quantize(self.weight, SCHEME, rule=RULE), self.bias)
 
 
 def network(linear):
@@ -38,12 +43,28 @@ def train(model, inputs, targets):
     return losses
 
 
+def export(model, folder):
+    """Write a checkpoint that stores each matrix in 4.25 bits a weight, and return its path."""
+    wide, narrow = folder / "wide.safetensors", folder / f"{SCHEME}.safetensors"
+    nc.save_file(model.state_dict(), wide)
+    nc.convert(wide, narrow, to=SCHEME, rule=RULE)
+    return narrow
+
+
+def load(path):
+    """An ordinary network with a checkpoint's weights."""
+    weights = {}
+    for name, value in nc.load_file(path).items():
+        weights[name] = torch.tensor(nc.dequantize(value) if isinstance(value, nc.Quantized) else value)
+    served = network(nn.Linear)
+    served.load_state_dict(weights)
+    return served
+
+
 @torch.no_grad()
 def loss_when_stored(model, inputs, targets):
-    """Store each matrix in 4.25 bits a weight, and load the result into an ordinary network."""
-    stored = {name: nc.quantize(value, SCHEME) for name, value in model.state_dict().items() if value.ndim == 2}
-    served = network(nn.Linear)
-    served.load_state_dict(model.state_dict() | {name: nc.dequantize(q) for name, q in stored.items()})
+    with tempfile.TemporaryDirectory() as folder:
+        served = load(export(model, Path(folder)))
     return nn.functional.mse_loss(served(inputs), targets).item()
 
 

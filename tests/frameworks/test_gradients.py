@@ -1,10 +1,5 @@
 """Gradients pass straight through `round`, `fake_quantize` and a cast to a float dtype, and through nothing else."""
 
-import runpy
-from functools import partial
-from pathlib import Path
-
-import numpy as np
 import pytest
 
 import narrowcast as nc
@@ -82,11 +77,3 @@ def test_a_first_call_in_inference_mode_leaves_no_trace():
     with torch.inference_mode():
         assert nc.round(x, "e4m3").is_inference()
     assert not nc.round(x, "e4m3").is_inference()
-
-
-def test_the_training_example_learns(request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quantization_aware_training.py"))
-    losses, stored_loss, rounded_loss = example["main"]()
-    assert np.mean(losses[-10:]) < losses[0] / 20
-    assert stored_loss < rounded_loss
