@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from narrowcast._api.quantized import Quantized
     from narrowcast._api.swizzle import swizzle_scales, unswizzle_scales
     from narrowcast._api.user_kernels import kernel
+    from narrowcast._checkpoint.comparison import compare
     from narrowcast._checkpoint.convert.conversion import convert
     from narrowcast._checkpoint.dictionaries import load_file, save_file
+    from narrowcast._checkpoint.inspection import inspect
     from narrowcast._export import emit
 
 __version__ = "0.1.0"
@@ -35,6 +37,7 @@ __all__ = [
     "Stochastic",
     "cast",
     "codes_equal",
+    "compare",
     "convert",
     "decode",
     "dequantize",
@@ -44,6 +47,7 @@ __all__ = [
     "get_format",
     "get_num_threads",
     "get_scheme",
+    "inspect",
     "kernel",
     "load_file",
     "pack",
@@ -63,8 +67,10 @@ _MODULES = {
     "_api.quantized": ("Quantized",),
     "_api.swizzle": ("swizzle_scales", "unswizzle_scales"),
     "_api.user_kernels": ("kernel",),
+    "_checkpoint.comparison": ("compare",),
     "_checkpoint.convert.conversion": ("convert",),
     "_checkpoint.dictionaries": ("load_file", "save_file"),
+    "_checkpoint.inspection": ("inspect",),
     "_export": ("emit",),
 }
 _LOADED_ON_USE = {name: module for module, names in _MODULES.items() for name in names}

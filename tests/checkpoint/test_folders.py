@@ -47,6 +47,7 @@ def test_a_model_id_resolves_to_the_caches_links(tmp_path, monkeypatch, sharded,
     snapshot.mkdir(parents=True)
     for path in sharded.iterdir():
         (snapshot / path.name).symlink_to(os.path.relpath(path, snapshot))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: {"some/model": str(snapshot)}[name])
     output = converted("some/model", "mxfp4")
     assert contents(output) == contents(converted(sharded, "mxfp4"))

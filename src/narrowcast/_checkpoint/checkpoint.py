@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from narrowcast._checkpoint.documents import check_item_count, nesting_fault
 from narrowcast._checkpoint.header import Entry
 from narrowcast._checkpoint.layouts import LAYOUTS
 from narrowcast._checkpoint.layouts.base import Layout
-from narrowcast._checkpoint.layouts.native import Native
-from narrowcast._checkpoint.layouts.unsupported import refuse_unsupported
+from narrowcast._checkpoint.layouts.native import METADATA_KEY, Native
+from narrowcast._checkpoint.layouts.unsupported import refuse_unknown_parts, refuse_unsupported
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import plain
-from narrowcast._checkpoint.tensors import Tensor, restore_origins, whole
+from narrowcast._checkpoint.tensors import ORIGINS_KEY, Tensor, restore_origins, whole
 
-_CALIBRATION = re.compile(r"(\.(input|input_global|output|[qkv]|kv)|[._]activation)_(scale|zero_point)$")
+_CALIBRATION = re.compile(r"(\.(input|input_global|output|[qkv]|kv)|[._]activation)_(scale|zero_point)$|\.qscale_act$")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Checkpoint:
 
 def read_checkpoint(source: Source) -> Checkpoint:
     refuse_unsupported(source, [layout.quant_method for layout in LAYOUTS])
+    for header in source.shards.values():
+        for key in (METADATA_KEY, ORIGINS_KEY):
+            check_item_count(header.metadata.get(key, ""), f"{header.path}: the {key} metadata")
     layout = _find_layout(source)
     scaled = list(layout.read(source)) if layout else []
     used = {entry.name for tensor in scaled for entry in tensor.entries}
@@ -37,17 +41,24 @@ def read_checkpoint(source: Source) -> Checkpoint:
     calibration = [entry for entry in rest if is_foreign and _CALIBRATION.search(entry.name)]
     rest = [entry for entry in rest if not (is_foreign and _CALIBRATION.search(entry.name))]
     _refuse_orphans(source, rest, needs_scales=is_foreign)
+    if not isinstance(layout, Native):
+        refuse_unknown_parts(scaled, [entry for entry in rest if not _CALIBRATION.search(entry.name)])
     pieces = _by_name((tensor.pieces[0].name, tensor) for tensor in (*scaled, *(whole(plain(e)) for e in rest)))
     for header in source.shards.values():
-        restore_origins(pieces, header)
+        try:
+            restore_origins(pieces, header)
+        except RecursionError:
+            raise nesting_fault(f"{header.path}: the {ORIGINS_KEY} metadata") from None
     ordered = sorted(pieces.values(), key=lambda tensor: (tensor.pieces[0].data.path, tensor.pieces[0].data.offset))
     return Checkpoint(source, layout, _by_name((tensor.name, tensor) for tensor in ordered), calibration)
 
 
 def _find_layout(source: Source) -> Layout | None:
     method = source.quantization.get("quant_method")
-    matches = (layout for layout in LAYOUTS if (layout.quant_method == method if method else layout.recognises(source)))
-    return next(matches, None)
+    if not method:
+        return next((layout for layout in LAYOUTS if layout.recognises(source)), None)
+    declared = [layout for layout in LAYOUTS if layout.quant_method == method]
+    return next((layout for layout in declared if layout.recognises(source)), declared[0])
 
 
 def _by_name(pairs: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -67,7 +78,7 @@ def _refuse_orphans(source: Source, entries: list[Entry], *, needs_scales: bool)
         is_integer_weight = entry.dtype in ("I8", "U8") and entry.name.endswith(".weight")
         if len(entry.shape) >= 2 and entry.bits <= 8 and (entry.float_format or is_integer_weight):
             stem = entry.name.removesuffix("weight")
-            endings = ("scale", "scales", "qscale_weight", "weight.scale", "weight_scales", "_scale", ".scale")
+            endings = ("scale", "scales", "weight.scale", "weight_scales", "_scale", ".scale")
             if scale := next((stem + ending for ending in endings if stem + ending in source.entries), None):
                 raise entry.fault(f"is scaled by {scale} in a way that cannot be read")
             if needs_scales:

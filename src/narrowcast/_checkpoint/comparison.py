@@ -1,29 +1,70 @@
 """Comparing two checkpoints by the values that they decode to."""
 
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from narrowcast._api.elements import cast
 from narrowcast._checkpoint.checkpoint import read_checkpoint
-from narrowcast._checkpoint.convert.report import overall_error
+from narrowcast._checkpoint.convert.report import kind_of, overall_error
 from narrowcast._checkpoint.difference import Difference, difference, total
-from narrowcast._checkpoint.source import PathLike, open_source
+from narrowcast._checkpoint.pipeline import by_prefix, open_model
+from narrowcast._checkpoint.source import PathLike, checked_path
 from narrowcast._checkpoint.streams import Array
-from narrowcast._checkpoint.tensors import flattened
+from narrowcast._checkpoint.tensors import Tensor, flattened
 from narrowcast._checkpoint.windows import MOST_VALUES, Window, areas, for_each, windows
 from narrowcast._errors import CheckpointError
 from narrowcast._formats import FLOAT64
 from narrowcast._settings import get_num_threads
 
 
+@dataclass(frozen=True)
+class Side:
+    """One of the two checkpoints."""
+
+    given: PathLike
+    name: str
+    """Its model id, or the base name of its path."""
+    tensors: dict[str, Tensor]
+
+    def main_kind(self, names: Iterable[str]) -> str:
+        """The scheme or format that holds most of the values in these tensors."""
+        sizes: Counter[str] = Counter()
+        for name in names:
+            sizes[kind_of(self.tensors[name])] += self.tensors[name].size
+        return sizes.most_common(1)[0][0]
+
+
 def compare(a: PathLike, b: PathLike) -> dict[str, Any]:
-    """The error of `b` against `a`, in all and for each tensor, and the names that match nothing."""
-    first, second = (read_checkpoint(open_source(source)).tensors for source in (a, b))
+    """Return what `narrowcast compare --json` prints: the error of `b` against `a`, in all and for each tensor.
+
+    Each is a .safetensors file, a model or pipeline folder, or a Hugging Face model id. Tensors are matched by their
+    original names, which in a pipeline are `component/name`.
+    """
+    checked_path("a", a)
+    checked_path("b", b)
+    return measure(read_side(a), read_side(b))
+
+
+def read_side(src: PathLike) -> Side:
+    model = open_model(src, weights_only=True)
+    tensors = {
+        prefix + name: tensor
+        for prefix, source in by_prefix(model).items()
+        for name, tensor in read_checkpoint(source).tensors.items()
+    }
+    return Side(src, model.origin.name, tensors)
+
+
+def measure(a: Side, b: Side) -> dict[str, Any]:
+    first, second = a.tensors, b.tensors
     common = sorted(first.keys() & second.keys())
     pairs = {name: flattened(first[name], second[name]) for name in common if first[name].shape == second[name].shape}
     if not pairs:
-        raise CheckpointError(f"{a} and {b} have no tensor of the same name and shape")
+        raise CheckpointError(f"{a.given} and {b.given} have no tensor of the same name and shape")
     parts: dict[str, list[Difference]] = {name: [] for name in pairs}
 
     def work(name: str, window: Window) -> None:

@@ -5,41 +5,61 @@ from typing import Any
 from narrowcast._checkpoint.checkpoint import read_checkpoint
 from narrowcast._checkpoint.convert.report import kind_of
 from narrowcast._checkpoint.models.model import Model
-from narrowcast._checkpoint.source import PathLike, open_source
+from narrowcast._checkpoint.pipeline import by_prefix, open_model
+from narrowcast._checkpoint.source import PathLike, Source
 from narrowcast._checkpoint.storage import plain
-from narrowcast._checkpoint.tensors import Tensor, whole
+from narrowcast._checkpoint.tensors import whole
 from narrowcast._errors import CheckpointError
 
 
-def inspect(path: PathLike) -> dict[str, Any]:
-    """The layout, formats and sizes, and under "faults" what would stop a conversion."""
-    layout, faults, shards, config = None, [], [], None
-    tensors: dict[str, Tensor] = {}
-    try:
-        source = open_source(path)
-        shards, config = list(source.shards), source.config
-        # What there is to show if the scales turn out not to match the weights.
-        tensors = {name: whole(plain(entry)) for name, entry in source.entries.items()}
-        checkpoint = read_checkpoint(source)
-        tensors, layout = checkpoint.tensors, checkpoint.layout and checkpoint.layout.name
-    except CheckpointError as fault:
-        faults.append(str(fault))
-    formats: dict[str, dict[str, int]] = {}
-    for tensor in tensors.values():
-        sums = formats.setdefault(kind_of(tensor), {"tensors": 0, "values": 0, "bytes": 0})
-        sums["tensors"] += 1
-        sums["values"] += tensor.size
-        sums["bytes"] += tensor.nbytes
-    model = Model(config, tensors)
-    return {
-        "layout": layout,
-        "shards": shards,
-        "values": sum(sums["values"] for sums in formats.values()),
-        "bytes": sum(sums["bytes"] for sums in formats.values()),
-        "formats": formats,
-        "tensors": {
-            name: {"format": kind_of(t), "shape": list(t.shape), "bytes": t.nbytes, "role": model.role(t).value}
-            for name, t in tensors.items()
-        },
-        "faults": faults,
+def inspect(
+    src: PathLike, *, revision: str | None = None, subfolder: PathLike | None = None, variant: str | None = None
+) -> dict[str, Any]:
+    """Return what `narrowcast inspect --json` prints: the layout, and each tensor's format, shape, size and role.
+
+    What would stop a conversion is listed under "faults", and is not raised. A pipeline's tensors are named
+    `component/name`, and if its components have different layouts, "layout" names each, with commas between.
+    """
+    summary: dict[str, Any] = {
+        "layout": None,
+        "shards": [],
+        "values": 0,
+        "bytes": 0,
+        "formats": {},
+        "tensors": {},
+        "faults": [],
     }
+    try:
+        model = open_model(src, revision=revision, subfolder=subfolder, variant=variant, weights_only=True)
+    except CheckpointError as fault:
+        summary["faults"].append(str(fault))
+        return summary
+    layouts = [_add_source(summary, prefix, source) for prefix, source in by_prefix(model).items()]
+    summary["layout"] = ", ".join(sorted(set(filter(None, layouts)))) or None
+    return summary
+
+
+def _add_source(summary: dict[str, Any], prefix: str, source: Source) -> str | None:
+    """Count one model into the summary, and return the name of its layout."""
+    try:
+        checkpoint = read_checkpoint(source)
+        tensors, layout = checkpoint.tensors, checkpoint.layout
+    except CheckpointError as fault:
+        summary["faults"].append(str(fault))
+        # The scales do not match the weights, so show each entry as it is.
+        tensors, layout = {name: whole(plain(entry)) for name, entry in source.entries.items()}, None
+    summary["shards"] += (prefix + name for name in source.shards)
+    model = Model(source.config, tensors)
+    for name, tensor in tensors.items():
+        sums = summary["formats"].setdefault(kind_of(tensor), {"tensors": 0, "values": 0, "bytes": 0})
+        sums["tensors"] += 1
+        for totals in (sums, summary):
+            totals["values"] += tensor.size
+            totals["bytes"] += tensor.nbytes
+        summary["tensors"][prefix + name] = {
+            "format": kind_of(tensor),
+            "shape": list(tensor.shape),
+            "bytes": tensor.nbytes,
+            "role": model.role(tensor).value,
+        }
+    return layout.name if layout else None

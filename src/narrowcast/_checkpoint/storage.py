@@ -1,6 +1,7 @@
 """How one array lies in a file, plain or scaled. Layouts fill in this record, and it reads and writes any window."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from narrowcast._api.blocks import dequantize
 from narrowcast._api.elements import cast, decode, pack, unpack
 from narrowcast._api.quantized import Quantized, trusted
+from narrowcast._api.swizzle import unswizzle_scales
 from narrowcast._checkpoint.header import Entry
 from narrowcast._checkpoint.streams import Array, Writer, read_bytes, read_items
 from narrowcast._checkpoint.windows import Grid, Window, block_sides, grid_of
@@ -17,6 +19,8 @@ from narrowcast._schemes import Scheme
 
 shared_scheme = functools.lru_cache(256)(Scheme)
 """Makes a Scheme once for all the tensors that have it."""
+
+_TILE_ROWS, _TILE_COLUMNS = 128, 4
 
 
 class Blocks(NamedTuple):
@@ -46,6 +50,10 @@ class Storage:
     """Whether integers are stored with half their range added, in place of two's complement."""
     zero_points: Entry | None = None
     stored_shape: Entry | None = None
+    high_nibble_first: bool = False
+    """Whether the first of two 4-bit codes is in the high half of their byte. Such storage is only read."""
+    swizzled: bool = False
+    """Whether the scales of the one matrix lie as `swizzle_scales` leaves them. Such storage is only read."""
     grid: Grid = field(init=False, repr=False)
     sides: tuple[int, int] = field(init=False, repr=False)
     """The rows and columns of a block."""
@@ -127,12 +135,29 @@ class Storage:
         data = self._data(window)
         if self.biased:
             data = self._toggle_bias(data, len(window.columns))
+        if self.high_nibble_first:
+            data = (data << 4) | (data >> 4)
         return Blocks(data, self.block_scales(window), self.read_tensor_scale(window.matrix))
 
     def block_scales(self, window: Window) -> Array:
         assert self.scheme and self.scales
+        if self.swizzled:
+            return self._unswizzled_scales(window)
         scales = self._per_block(self.scales, window)
         return scales if is_wide(self.scheme.scale) else scales.view(np.uint8)
+
+    def _unswizzled_scales(self, window: Window) -> Array:
+        """Reads the whole tiles that the window touches, and cuts its scales out of them."""
+        assert self.scales
+        rows, columns = self._touched(window)
+        down = range(rows.start // _TILE_ROWS, math.ceil(rows.stop / _TILE_ROWS))
+        across = range(columns.start // _TILE_COLUMNS, math.ceil(columns.stop / _TILE_COLUMNS))
+        tile_bytes = _TILE_ROWS * _TILE_COLUMNS
+        band_bytes = swizzled_shape(self.scale_grid)[1] * _TILE_ROWS
+        tiles = read_bytes(self.scales, band_bytes, down, range(across.start * tile_bytes, across.stop * tile_bytes))
+        scales = unswizzle_scales(tiles, (len(down) * _TILE_ROWS, len(across) * _TILE_COLUMNS))
+        top, left = rows.start % _TILE_ROWS, columns.start % _TILE_COLUMNS
+        return np.ascontiguousarray(scales[top : top + len(rows), left : left + len(columns)])
 
     def read_tensor_scale(self, matrix: int) -> np.float32 | None:
         if not self.tensor_scale:
@@ -202,6 +227,11 @@ class Storage:
                 writer.write(self.tensor_scale, np.array(blocks.tensor_scale, np.float32), 4 * matrix)
             if self.stored_shape and not matrix:
                 writer.write(self.stored_shape, np.array(self.shape, np.int64))
+
+
+def swizzled_shape(scales: Grid) -> tuple[int, int]:
+    """The rows and columns of a matrix of scales, once it is padded to whole tiles."""
+    return scales.rows + -scales.rows % _TILE_ROWS, scales.columns + -scales.columns % _TILE_COLUMNS
 
 
 def plain(entry: Entry) -> Storage:

@@ -10,6 +10,7 @@ from narrowcast._cli.output import LAYER_NUMBER, error_text, families, print_jso
 from narrowcast._errors import BackendError
 
 _MOST_SERIES = 20
+_CAVEAT = "Weight error does not rank layers: it does not say how much each one matters to the model's output."
 
 
 @click.command()
@@ -20,7 +21,7 @@ _MOST_SERIES = 20
 def compare(a: str, b: str, json: bool, plot: Path | None) -> None:
     """Decode two checkpoints and measure the error between them.
 
-    A is the reference. Each is a .safetensors file, a model folder or a Hugging Face model id.
+    A is the reference. Each is a .safetensors file, a model or pipeline folder, or a Hugging Face model id.
     """
     from narrowcast._checkpoint import comparison
 
@@ -28,13 +29,16 @@ def compare(a: str, b: str, json: bool, plot: Path | None) -> None:
         raise BackendError("--plot needs Matplotlib: pip install 'narrowcast[plot]'")
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"--plot must name a .png, .svg or .pdf file in a folder that exists, not {plot}")
-    result = comparison.compare(a, b)
+    first, second = comparison.read_side(a), comparison.read_side(b)
+    result = comparison.measure(first, second)
     if json:
         print_json(result)
     else:
         _print_result(result)
     if plot:
-        _draw(result, plot)
+        names = [name for name, error in result["tensors"].items() if error] or list(result["tensors"])
+        title = f"{second.name} ({second.main_kind(names)}) against {first.name} ({first.main_kind(names)})"
+        _draw(result, title, plot)
 
 
 def _print_result(result: dict[str, Any]) -> None:
@@ -58,7 +62,7 @@ def _print_result(result: dict[str, Any]) -> None:
     say(f"{len(differing)} of {len(errors)} tensors differ. Relative error: {error_text(result['relative_error'])}")
 
 
-def _draw(result: dict[str, Any], path: Path) -> None:
+def _draw(result: dict[str, Any], title: str, path: Path) -> None:
     """One series for each kind of tensor, over the first number in its name. Experts show as their worst."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
@@ -74,13 +78,22 @@ def _draw(result: dict[str, Any], path: Path) -> None:
         for name in names:
             layer = int(match[0]) if (match := LAYER_NUMBER.search(name)) else 0
             by_layer[layer] = max(by_layer.get(layer, 0), errors[name])
-        # A dollar sign would start a formula, and a leading underscore would hide the label.
-        label = " " + printable(glob).replace("$", r"\$") if index < _MOST_SERIES else None
+        # A leading underscore would hide the label.
+        label = " " + _plain_text(glob) if index < _MOST_SERIES else None
         colour = colours(index) if label else "lightgray"
         axes.plot(*zip(*sorted(by_layer.items()), strict=True), marker="o", markersize=3, label=label, color=colour)
-    axes.set(xlabel="Layer", ylabel="Relative error", title=f"Relative error {error_text(result['relative_error'])}")
+    axes.set(xlabel="Layer", ylabel="Relative error of the weights")
+    # From zero, or differences of a percent between layers would look like spikes.
+    axes.set_ylim(0, 1.1 * max(errors.values(), default=1))
+    axes.set_title(f"{_plain_text(title)}\nRelative error {error_text(result['relative_error'])}", wrap=True)
+    figure.supxlabel(_CAVEAT, fontsize="small")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     if series:
         figure.legend(loc="outside right upper", fontsize="small")
     figure.savefig(path, dpi=130)
+
+
+def _plain_text(text: str) -> str:
+    """In Matplotlib, a dollar sign would start a formula."""
+    return printable(text).replace("$", r"\$")

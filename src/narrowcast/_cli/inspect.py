@@ -10,15 +10,18 @@ from narrowcast._cli.output import complain, families, print_json, print_table, 
 
 @click.command()
 @click.argument("src")
+@click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the Hub.")
+@click.option("--subfolder", metavar="DIR", help="Read the model in this folder of SRC.")
+@click.option("--variant", metavar="NAME", help="Read this variant of the weights, such as fp16.")
 @click.option("--json", is_flag=True, help="Print JSON, with every tensor.")
-def inspect(src: str, json: bool) -> None:
+def inspect(src: str, revision: str | None, subfolder: str | None, variant: str | None, json: bool) -> None:
     """Show a checkpoint's layout, formats, sizes and faults.
 
-    SRC is a .safetensors file, a model folder or a Hugging Face model id.
+    SRC is a .safetensors file, a model or pipeline folder, or a Hugging Face model id.
     """
     from narrowcast._checkpoint import inspection
 
-    summary = inspection.inspect(src)
+    summary = inspection.inspect(src, revision=revision, subfolder=subfolder, variant=variant)
     if json:
         print_json(summary)
     elif summary["shards"]:

@@ -10,7 +10,9 @@ from narrowcast._checkpoint.layouts.base import (
     unpacked_shape,
     with_tensor_scale,
 )
+from narrowcast._checkpoint.markers import COMFYUI_KEY, QUANTIZATION_KEYS
 from narrowcast._checkpoint.source import Source
+from narrowcast._checkpoint.storage import Storage, swizzled_shape
 from narrowcast._checkpoint.tensors import Tensor, whole
 from narrowcast._formats import E2M1, E4M3
 
@@ -30,9 +32,24 @@ class ModelOpt(Layout):
             if data.dtype == "U8":
                 block = declared_block([1, source.quantization.get("group_size") or 16], source)
                 storage = read_storage(name, unpacked_shape(data, 4), data, E2M1, scales, [block])
+                _check_scale_order(source, storage)
                 yield whole(with_tensor_scale(storage, companion(source, data, f"{name}_scale_2"), divides=False))
             else:
                 yield whole(read_storage(name, data.shape, data, E4M3, scales, [None, (1, -1)]))
+
+
+def _check_scale_order(source: Source, storage: Storage) -> None:
+    """ModelOpt's export for single-file runtimes may swizzle the scales, and records nowhere whether it did.
+
+    That export is the one that puts its config in the header. Swizzled scales always fill whole tiles.
+    """
+    keys = (COMFYUI_KEY, QUANTIZATION_KEYS[0])
+    is_single_file_export = any(key in header.metadata for header in source.shards.values() for key in keys)
+    if is_single_file_export and swizzled_shape(storage.scale_grid) == storage.scale_grid[1:]:
+        raise storage.data.fault(
+            "is NVFP4 from ModelOpt's single-file export, which does not record whether its scales are swizzled: "
+            "convert the wide model, or an export made without the single-file options"
+        )
 
 
 def _check_algorithms(source: Source) -> None:

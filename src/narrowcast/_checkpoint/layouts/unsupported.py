@@ -1,8 +1,25 @@
 """Quantized checkpoints that cannot be read. They are refused by name, since a guess would give wrong weights."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
+from narrowcast._checkpoint.header import Entry, Header
+from narrowcast._checkpoint.layouts.comfyui import declared_layers
+from narrowcast._checkpoint.layouts.native import METADATA_KEY
+from narrowcast._checkpoint.markers import (
+    COMFYUI_KEY,
+    LOOSE_CONFIG_KEYS,
+    MARKER_FILES,
+    QUANTIZATION_KEYS,
+    config_sections,
+    described_in,
+    is_config_marker,
+    is_header_marker,
+    is_torchao_record,
+)
 from narrowcast._checkpoint.source import Source
+from narrowcast._checkpoint.tensors import Tensor
 
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "hqq": "HQQ", "aqlm": "AQLM"}
 
@@ -16,30 +33,160 @@ _TELLTALES = {
     "ExLlama": r"q_invperm|trellis",
     "Quanto": r"weight\._(data|scale).*",
     "torchao": r"_weight_(qdata|scale)",
-    "ComfyUI's scaled FP8": r"scale_weight|comfy_quant",
+    "ComfyUI's scaled FP8": r"scale_weight|scale_input|scaled_fp8|comfy_quant",
+    "Nunchaku's SVDQuant": r"wscales|wcscales|wtscale|wzeros",
+    "ModelOpt's own state": r"weight_quantizer\._(double_)?scale|svdquant_lora_[ab]",
+    "ModelSlim": r"deq_scale|quant_bias",
+    "torch.ao": r"_packed_params\..*",
 }
-_PATTERNS = {method: re.compile(rf"\.({pattern})$") for method, pattern in _TELLTALES.items()}
-_ANY_PATTERN = re.compile(rf"\.({'|'.join(_TELLTALES.values())})$")
+_PATTERNS = {method: re.compile(rf"(^|\.)({pattern})$") for method, pattern in _TELLTALES.items()}
+_ANY_PATTERN = re.compile(rf"(?:^|\.)({'|'.join(_TELLTALES.values())})$")
+
+# A marker with such a value says no more than the tensors' own dtypes do.
+_PLAIN_VALUE = re.compile(r"|none|null|false|0|(torch\.)?((b?f|fp|b?float)(8|16|32)|((fp|f|float)8[_-]?)?e\dm\d\w{,4})")
+# Who quantized a file, and when, does not change how it is read.
+_CREDIT_KEY = re.compile(r".*[._-](by|at|on|author|date|time|tool|notes?)")
+
+# Options of a known method that would move or change the values.
+_REARRANGING_OPTION = re.compile(r"swizzl|nibble|rotat|hadamard|permut|interleav|shuffl|transpos|layout|pack|smooth")
+_PLAIN_ORDERS = ("linear", "row_major", "none")
+# vLLM's table of fused layers, which some tools save with the config.
+_HARMLESS_OPTIONS = ("packed_modules_mapping",)
+_KNOWN_WEIGHT_FIELDS = (
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic", "actorder"),
+    *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+)
+_KNOWN_STRATEGIES = (None, "tensor", "channel", "group", "tensor_group", "block")
+
+# Beside a weight that holds codes, such a tensor takes part in its value.
+_PART = re.compile(
+    r"(w_?|weight[._].*)?(zeros?|zero_points?|zp|absmax|codebooks?|lut|(smooth|hadamard|rotation|quant).*)"
+    r"|weight[._].*(scale|offset|min|max|bias|perm|idx|table).*"
+)
+_SCALE = re.compile(r"(?!(dora|logit|layer)_).*scal(e|ing).*")
 
 
 def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
-    if method := _declared_method(source, known_methods):
-        raise source.fault(f"is quantized with {method}, which cannot be read")
+    for method in _unreadable_methods(source, known_methods):
+        raise source.fault(f"is quantized with {method[:200]}, which cannot be read")
     for name, entry in source.entries.items():
         if _ANY_PATTERN.search(name):
             method = next(method for method, pattern in _PATTERNS.items() if pattern.search(name))
             raise entry.fault(f"shows quantization with {method}, which cannot be read")
         if entry.dtype == "U32" and f"{name.removesuffix('.weight')}.scales" in source.entries:
             raise entry.fault("shows quantization with MLX, which cannot be read")
+    # What narrowcast's own layout describes is complete, whatever else the user put in its metadata.
+    if any(METADATA_KEY in header.metadata for header in source.shards.values()):
+        return
+    declared_layers(source)
+    # With only wide tensors, a marker is a leftover from before the weights were decoded.
+    if any(map(_may_be_codes, source.entries.values())):
+        for marker in _unknown_markers(source):
+            raise source.fault(f"declares quantization with {marker[:200]}, which cannot be read")
 
 
-def _declared_method(source: Source, known_methods: list[str]) -> str | None:
-    config = source.quantization
-    if method := config.get("quant_method"):
+def refuse_unknown_parts(scaled: list[Tensor], rest: list[Entry]) -> None:
+    """Refuse a tensor that no layout has claimed, and that looks like a part of the quantized weight beside it."""
+    scaled_modules = {tensor.pieces[0].data.name.rpartition(".")[0] for tensor in scaled}
+    unscaled_modules = {e.name.removesuffix(".weight") for e in rest if e.name.endswith(".weight") and _may_be_codes(e)}
+    for entry in rest:
+        module, separator, ending = entry.name.rpartition(".weight.")
+        module, _, part = (module, "", f"weight.{ending}") if separator else entry.name.rpartition(".")
+        is_part = (module in scaled_modules or module in unscaled_modules) and _PART.fullmatch(part)
+        if is_part or (module in unscaled_modules and _SCALE.fullmatch(part)):
+            raise entry.fault(f"is part of a quantization of {module}.weight that cannot be read")
+
+
+def _may_be_codes(entry: Entry) -> bool:
+    """Wider integers are mostly positions and indices, unless they stand in a weight's place."""
+    if len(entry.shape) < 2 or entry.dtype == "BOOL":
+        return False
+    return entry.bits <= 8 or (entry.dtype[0] in "IU" and "weight" in entry.name.rpartition(".")[2])
+
+
+def _unreadable_methods(source: Source, known_methods: list[str]) -> Iterator[str]:
+    sections = config_sections(source.config)
+    for section in sections:
+        value = section.get("quantization")
+        if isinstance(value, dict) and value.keys() >= {"bits", "group_size"} and "quant_method" not in value:
+            yield "MLX"
+    for description in (source.quantization, *described_in(source.config, str(source.path))):
+        if method := _unknown_method(description, known_methods):
+            yield method
+        yield from _unknown_options(description)
+    for section in sections:
+        for key, value in section.items():
+            if is_config_marker(key, value) and not _is_understood(source, key, value):
+                yield f"{key} = {value} in its {source.config_name}"
+
+
+def _unknown_method(description: dict[str, Any], known_methods: list[str]) -> str | None:
+    if method := description.get("quant_method"):
         return None if method in known_methods else _METHOD_NAMES.get(str(method), str(method))
-    if config.get("load_in_4bit") or config.get("load_in_8bit"):
+    if description.get("load_in_4bit") or description.get("load_in_8bit"):
         return "bitsandbytes"
-    if "quantization" in (source.config or {}) and "bits" in config:
-        return "MLX"
     # Early ModelOpt configs name no method. Their tensors tell.
-    return "a method that its quantization_config does not name" if config and "quant_algo" not in config else None
+    if not description or "quant_algo" in description:
+        return None
+    return str(description.get("method") or "a method that its quantization_config does not name")
+
+
+def _unknown_options(description: dict[str, Any]) -> Iterator[str]:
+    groups = _objects_in(description.get("config_groups"))
+    nested = description.get("quantization")
+    layers = _objects_in(description.get("quantized_layers"))
+    for section in (description, *groups, *layers, nested if isinstance(nested, dict) else {}):
+        for key, value in section.items():
+            is_set = value and value not in _PLAIN_ORDERS
+            if is_set and _REARRANGING_OPTION.search(key) and key not in _HARMLESS_OPTIONS:
+                yield f"the option {key} = {value}"
+    if description.get("quant_method") == "compressed-tensors":
+        for weights in (group["weights"] for group in groups if isinstance(group.get("weights"), dict)):
+            for key, value in weights.items():
+                if (value and key not in _KNOWN_WEIGHT_FIELDS) or (
+                    key == "strategy" and value not in _KNOWN_STRATEGIES
+                ):
+                    yield f"the option {key} = {value}"
+
+
+def _objects_in(table: Any) -> list[dict[str, Any]]:
+    return [value for value in table.values() if isinstance(value, dict)] if isinstance(table, dict) else []
+
+
+def _is_understood(source: Source, key: str, value: Any) -> bool:
+    """Whether a marker says only what the layout's description, or the dtypes, say already."""
+    method = source.quantization.get("quant_method")
+    if isinstance(value, dict):
+        is_description = key == "quantization" and bool(value.keys() & {"qformat_weight", "quant_method"})
+        return is_description or (method is not None and value.get("quant_method") == method)
+    # ChatGLM's int8 is plain codes with a scale for each row. Its int4 has the same dtype, and is packed.
+    if key == "quantization_bit":
+        return value in (0, 8)
+    return value == method or bool(_PLAIN_VALUE.fullmatch(str(value).strip().lower()))
+
+
+def _unknown_markers(source: Source) -> Iterator[str]:
+    for header in source.shards.values():
+        yield from _unknown_header_markers(source, header)
+    if source.quantization:
+        return
+    for name, method in MARKER_FILES.items():
+        if source.folder and source.folder.has(name):
+            yield f"{method} (in {name})"
+    for section in config_sections(source.config):
+        for key in LOOSE_CONFIG_KEYS:
+            if section.get(key) and not _is_understood(source, key, section[key]):
+                yield f"{key} = {section[key]} in its {source.config_name}"
+
+
+def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
+    is_mlx = header.metadata.get("format") == "mlx"
+    if is_mlx and any(entry.dtype == "U32" and _may_be_codes(entry) for entry in header.entries):
+        yield "MLX"
+    for key, value in header.metadata.items():
+        if is_torchao_record(value) and value != '{"_type": "Tensor"}':
+            yield "torchao"
+        is_read_elsewhere = key in (COMFYUI_KEY, QUANTIZATION_KEYS[0])
+        is_unknown = is_header_marker(key) and not is_read_elsewhere and not _CREDIT_KEY.fullmatch(key)
+        if is_unknown and not _is_understood(source, key, value):
+            yield f"the header key {key} = {value}"

@@ -1,0 +1,92 @@
+"""The provenance record and the model card, which is read back with the Hub's own parser."""
+
+from dataclasses import replace
+
+import pytest
+from huggingface_hub import ModelCard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import narrowcast as nc
+from narrowcast._checkpoint.convert.publishing import CardFacts, model_card, provenance
+from narrowcast._checkpoint.pipeline import open_model
+from narrowcast._checkpoint.source import Origin
+
+HUB, LOCAL = Origin("some/model", "1" * 40), Origin(local_name="out")
+NVFP4 = CardFacts("nvfp4", "compressed-tensors", True, "narrowcast convert a b --to nvfp4", {"vllm": "vllm serve b"})
+BF16 = CardFacts("bf16", None, False, "narrowcast convert a b --to bf16", {})
+TEXT = "# Café\n\nText.\n\n---\n\nMore text.\n"
+CARD = f"""---
+license: apache-2.0
+language: [no, en]
+tags: [chat, deepseek]
+base_model: some/parent
+base_model_relation: finetune
+model-index:
+- name: model
+  results: []
+---
+{TEXT}"""
+
+
+def metadata(card):
+    return ModelCard(card.decode()).data.to_dict()
+
+
+def test_provenance_holds_no_path(source, monkeypatch):
+    monkeypatch.chdir(source)
+    assert provenance(open_model(".").origin, {"to": "nvfp4"}) == {
+        **{"source": "source", "revision": None, "subfolder": None, "variant": None},
+        **{"version": nc.__version__, "options": {"to": "nvfp4"}},
+    }
+    assert provenance(HUB, {})["source"] == "some/model"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_the_card_names_its_base_and_keeps_the_rest(encoding, line_end):
+    card = model_card(CARD.replace("\n", line_end).encode(encoding), HUB, NVFP4)
+    assert metadata(card) == {
+        "license": "apache-2.0",
+        "language": ["no", "en"],
+        "tags": ["chat", "deepseek", "quantized", "nvfp4", "compressed-tensors", "narrowcast"],
+        "base_model": "some/model",
+        "base_model_relation": "quantized",
+    }
+    assert card.endswith(TEXT.encode())
+    assert b"\r" not in card
+    assert all(text.encode() in card for text in (NVFP4.command, "vllm serve b", HUB.revision))
+
+
+def test_going_back_to_bf16_removes_what_no_longer_holds():
+    card = model_card(model_card(CARD.encode(), HUB, NVFP4), LOCAL, BF16)
+    assert metadata(card)["tags"] == ["chat", "deepseek", "narrowcast"]
+    assert metadata(card)["base_model"] == "some/model"
+    assert b"base_model_relation" not in card
+    assert b"nvfp4" not in card
+
+
+def test_a_local_model_is_no_quantization_of_its_parent():
+    assert metadata(model_card(CARD.encode(), LOCAL, NVFP4))["base_model_relation"] == "finetune"
+    assert "base_model" not in metadata(model_card(None, LOCAL, NVFP4))
+
+
+@pytest.mark.parametrize(
+    "yaml", ["license: [mit", "just words", "a: 2024-13-45", "a: \x01", "a: " + "[" * 900 + "]" * 900]
+)
+def test_broken_front_matter_is_kept_as_text(yaml):
+    card = model_card(f"---\n{yaml}\n---\n{TEXT}".encode(), HUB, NVFP4)
+    assert metadata(card)["base_model"] == "some/model"
+    assert yaml.encode() in card
+    assert card.endswith(TEXT.encode())
+
+
+PIECES = st.sampled_from(["---\n", "tags: a\n", "tags: [[a]]\n", "1: 2\n", "```", "\n", "<!-- narrowcast: end -->\n"])
+TEXTS = st.lists(PIECES | st.text(max_size=4), max_size=8).map("".join)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(TEXTS.map(str.encode) | st.binary(max_size=20), TEXTS)
+def test_converting_again_replaces_our_section(source_card, command):
+    first = model_card(source_card, HUB, replace(NVFP4, command=command))
+    assert model_card(first, HUB, NVFP4) == model_card(source_card, HUB, NVFP4)
