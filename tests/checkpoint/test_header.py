@@ -1,6 +1,10 @@
 """The header reader agrees with the safetensors library on what is a file, and never fails in any other way."""
 
+import io
+import json
 import math
+import pickle
+import zipfile
 
 import numpy as np
 import pytest
@@ -125,6 +129,78 @@ def test_a_git_lfs_pointer_is_named(path):
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n")
     with pytest.raises(nc.CheckpointError, match="Git LFS pointer"):
         read_header(str(path))
+
+
+def saved_by_torch(**options):
+    torch, file = pytest.importorskip("torch"), io.BytesIO()
+    torch.save({"weight": torch.ones(4)}, file, **options)
+    return file.getvalue()
+
+
+def saved_by_onnx():
+    onnx = pytest.importorskip("onnx")
+    return onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [])).SerializeToString()
+
+
+def saved_with(save):
+    save(file := io.BytesIO(), np.ones(4))
+    return file.getvalue()
+
+
+def save_zip(file, array):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("model.safetensors", array.tobytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("pytorch_model.bin", saved_by_torch, "PyTorch checkpoint.*torch.load"),
+        ("renamed.safetensors", saved_by_torch, "PyTorch checkpoint"),
+        ("old.bin", lambda: saved_by_torch(_use_new_zipfile_serialization=False), "PyTorch checkpoint"),
+        ("new.bin", lambda: saved_by_torch(_use_new_zipfile_serialization=False, pickle_protocol=4), "PyTorch"),
+        ("last.ckpt", saved_by_torch, "PyTorch checkpoint"),
+        ("a.pkl", lambda: pickle.dumps({"a": np.ones(4)}), "Python pickle"),
+        ("a.gguf", lambda: b"GGUF\3\0\0\0" + (123).to_bytes(8, "little") + bytes(8), "GGUF file"),
+        ("a.onnx", saved_by_onnx, "ONNX model"),
+        ("a.npy", lambda: saved_with(np.save), r"NumPy \.npy file.*numpy.load"),
+        ("a.npz", lambda: saved_with(np.savez), r"NumPy \.npz archive"),
+        ("b.npz", lambda: saved_with(np.savez_compressed), r"NumPy \.npz archive"),
+        ("a.zip", lambda: saved_with(save_zip), "zip archive"),
+        ("tf_model.h5", lambda: b"\x89HDF\r\n\x1a\n" + bytes(88), "HDF5 file"),
+        ("flax_model.msgpack", lambda: b"\x81\xa6params\x80", "Flax msgpack file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_format_is_named(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content())
+    for call in (nc.load_file, lambda path: nc.convert(path, tmp_path / "out", to="bf16")):
+        with pytest.raises(nc.CheckpointError, match=f"{name} is an? {words}"):
+            call(tmp_path / name)
+
+
+def test_a_sound_file_is_read_whatever_its_name_and_first_bytes(tmp_path):
+    length = int.from_bytes(b"\x80\x02c", "little")  # How a pickle starts.
+    path = write_raw(tmp_path / "a.pt", json.dumps({"a": u8(0, 1)}).encode().ljust(length), b"\7")
+    assert nc.load_file(path)["a"].tolist() == [7]
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(nc.CheckpointError, match="truncated"):
+        nc.load_file(path)
+
+
+@given(st.dictionaries(st.text(), st.text(), max_size=3), st.text(), st.booleans(), st.sampled_from([None, 0, "\t"]))
+def test_any_spelling_of_the_json_is_read(path, metadata, name, escaped, indent):
+    header = {name: {**u8(0, 1), "extra": {"a": [{}, "}"]}}, "__metadata__": metadata}
+    found = read_header(str(write_raw(path, json.dumps(header, ensure_ascii=escaped, indent=indent).encode(), b"0")))
+    assert ([entry.name for entry in found.entries], found.metadata) == ([name], metadata)
+
+
+@pytest.mark.parametrize(("start", "length"), [(0, 5), (4, 1), (-1, 1)])
+def test_nothing_is_written_outside_an_entry(path, start, length):
+    entries = [Entry(name, "U8", (4,)) for name in "abc"]
+    with writing(path, entries, {}) as writer, pytest.raises(ValueError, match="tensor b has 4 bytes"):
+        writer.write(entries[1], np.ones(length, np.uint8), start)
+    assert [fields["data"] for fields in read_raw(path).values()] == [bytes(4)] * 3
 
 
 @given(TENSORS, st.randoms())

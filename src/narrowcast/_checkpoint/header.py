@@ -3,16 +3,18 @@
 import functools
 import json
 import math
-import os
 import sys
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from narrowcast._arrays.tagged import tagged_dtype
+from narrowcast._checkpoint import header_json
+from narrowcast._checkpoint.header_json import LimitError, shortened
+from narrowcast._checkpoint.other_formats import SIGNATURE_BYTES, other_format
+from narrowcast._checkpoint.stamps import Stamp, check_unchanged, stamp
 from narrowcast._errors import CheckpointError
 from narrowcast._formats import FORMATS, Format, IntFormat
 
@@ -60,6 +62,8 @@ class Entry:
     shape: tuple[int, ...]
     path: str = ""
     offset: int = 0
+    stamp: Stamp | None = field(default=None, repr=False, compare=False)
+    """The version of the file in which `offset` holds."""
 
     @property
     def size(self) -> int:
@@ -83,7 +87,7 @@ class Entry:
         return None if isinstance(format, IntFormat) else format
 
     def fault(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.path}: tensor {self.name} {problem}")
+        return CheckpointError(f"{self.path}: tensor {shortened(self.name)} {problem}")
 
 
 @dataclass(frozen=True)
@@ -91,37 +95,66 @@ class Header:
     path: str
     entries: list[Entry]
     metadata: dict[str, str]
+    stamp: Stamp
 
 
 def read_header(path: str) -> Header:
     """The header of a file whose tensors are all there, each in bytes of its own. Entries come in file order."""
-    with open(path, "rb") as file:
-        file_size = os.fstat(file.fileno()).st_size
-        start = file.read(64)
-        length = _header_length(path, start, file_size)
+    version = stamp(path)
+    try:
+        return _read_header(version)
+    except CheckpointError:
+        # A file that is being replaced looks damaged, and is not.
+        check_unchanged([version])
+        raise
+
+
+def _read_header(version: Stamp) -> Header:
+    path, file_size = version.path, version.status.size
+    with version.reading() as raw, open(raw.fileno(), "rb", closefd=False) as file:
+        length = _header_length(path, file.read(SIGNATURE_BYTES), file_size)
         file.seek(8)
         text = file.read(length)
     try:
-        fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        spans = header_json.top_members(text)
+        metadata = _metadata(text, spans.pop("__metadata__", None))
+        entries = [
+            _entry(version, name, header_json.small_value(text, span), 8 + length) for name, span in spans.items()
+        ]
+    except CheckpointError:
+        raise
+    except LimitError as error:
+        raise CheckpointError(f"{path}: the safetensors header is over the limit, with {error}") from None
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path}: the safetensors header is damaged ({error})") from None
-    if not isinstance(fields, dict):
-        raise CheckpointError(f"{path}: the safetensors header is damaged (it is no JSON object)")
-    metadata = fields.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise CheckpointError(f"{path}: the safetensors header is damaged (__metadata__ must hold only strings)")
-    entries = [_entry(path, name, field, 8 + length) for name, field in fields.items()]
     entries.sort(key=lambda entry: (entry.offset, entry.nbytes))
     _check_coverage(path, entries, 8 + length, file_size)
-    return Header(path, entries, metadata)
+    return Header(path, entries, metadata, version)
+
+
+def _metadata(text: bytes, span: slice | None) -> dict[str, str]:
+    if span is None:
+        return {}
+    if text.startswith(b"{", span.start):
+        values = header_json.members(text, span)
+        if all(text.startswith(b'"', value.start) for value in values.values()):
+            return {key: header_json.string(text, value) for key, value in values.items()}
+    elif text[span] in (b"null", b"[]"):
+        return {}
+    raise ValueError("__metadata__ must hold only strings")
 
 
 def _header_length(path: str, start: bytes, file_size: int) -> int:
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its repository")
+    length = int.from_bytes(start[:8], "little")
+    # A sound file's length can spell another format's signature, so those are tried only on what is not sound.
+    looks_sound = length <= LONGEST_HEADER and start[8:].lstrip().startswith(b"{")
+    fits = 8 + length <= min(file_size, 8 + LONGEST_HEADER)
+    if not looks_sound and not fits and (message := other_format(path, start)):
+        raise CheckpointError(message)
     if file_size < 8:
         raise CheckpointError(f"{path} is truncated: it has only {file_size} bytes")
-    length = int.from_bytes(start[:8], "little")
     if length > LONGEST_HEADER:
         raise CheckpointError(
             f"{path} is damaged or is no safetensors file: it claims a header of {length} bytes, "
@@ -130,13 +163,6 @@ def _header_length(path: str, start: bytes, file_size: int) -> int:
     if 8 + length > file_size:
         raise CheckpointError(f"{path} is truncated: it ends inside its header")
     return length
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]} appears twice")
-    return fields
 
 
 def are_counts(value: Any) -> bool:
@@ -152,16 +178,16 @@ def _shared(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _entry(path: str, name: str, field: Any, data_start: int) -> Entry:
+def _entry(version: Stamp, name: str, fields: Any, data_start: int) -> Entry:
     dtype, shape, offsets = (
-        field.get(key) if isinstance(field, dict) else None for key in ("dtype", "shape", "data_offsets")
+        fields.get(key) if isinstance(fields, dict) else None for key in ("dtype", "shape", "data_offsets")
     )
     if not (isinstance(dtype, str) and are_counts(shape) and are_counts(offsets) and len(offsets or ()) == 2):
-        raise CheckpointError(f"{path}: tensor {name} lacks a valid dtype, shape or data_offsets")
+        raise CheckpointError(f"{version.path}: tensor {shortened(name)} lacks a valid dtype, shape or data_offsets")
     assert shape is not None and offsets is not None
-    entry = Entry(name, sys.intern(dtype), _shared(tuple(shape)), path, data_start + offsets[0])
+    entry = Entry(name, sys.intern(dtype), _shared(tuple(shape)), version.path, data_start + offsets[0], version)
     if dtype not in DTYPE_NAMES:
-        raise entry.fault(f"has the unknown dtype {dtype}")
+        raise entry.fault(f"has the unknown dtype {shortened(dtype)}")
     if entry.size * entry.bits != 8 * (offsets[1] - offsets[0]) or math.prod(filter(None, shape)) >= 2**59:
         raise entry.fault(f"is {dtype} {shape}, which does not fill its offsets {offsets}")
     return entry
@@ -176,7 +202,7 @@ def _check_coverage(path: str, entries: list[Entry], position: int, file_size: i
     previous = ""
     for entry in entries:
         if entry.offset < position:
-            raise entry.fault(f"overlaps tensor {previous}")
+            raise entry.fault(f"overlaps tensor {shortened(previous)}")
         if entry.offset > position:
             raise entry.fault(f"follows {entry.offset - position} bytes that belong to no tensor")
         position, previous = position + entry.nbytes, entry.name
@@ -186,22 +212,27 @@ def _check_coverage(path: str, entries: list[Entry], position: int, file_size: i
 
 def build_header(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
     """A new file's first bytes, each tensor's offset in the file, and the file's size."""
-    fields: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
-    starts, position = {}, 0
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    members = [f'"__metadata__":{compact(dict(sorted(metadata.items())))}'] if metadata else []
+    starts: dict[str, int] = {}
+    position = 0
     # Widest first, so that every tensor is aligned for loaders that map the file.
     for entry in sorted(entries, key=lambda entry: -entry.bits):
-        if entry.name in fields or entry.name == "__metadata__":
-            raise CheckpointError(f"the name {entry.name} would be stored twice: rename that tensor")
+        if entry.name in starts or entry.name == "__metadata__":
+            raise CheckpointError(f"the name {shortened(entry.name)} would be stored twice: rename that tensor")
         starts[entry.name] = position
         position += entry.nbytes
-        fields[entry.name] = {
-            "dtype": entry.dtype,
-            "shape": entry.shape,
-            "data_offsets": (starts[entry.name], position),
-        }
-    text = json.dumps(fields, separators=(",", ":")).encode()
+        fields = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (starts[entry.name], position)}
+        members.append(compact({entry.name: fields})[1:-1])
+    text = ("{" + ",".join(members) + "}").encode()
+    del members
     text += b" " * (-len(text) % 8)
     if len(text) > LONGEST_HEADER:
         raise CheckpointError(f"{len(starts)} tensors need a header over safetensors' limit of 100 MB: use more files")
+    try:
+        # Nothing is written that could not be read back.
+        _metadata(text, header_json.top_members(text).get("__metadata__"))
+    except LimitError as error:
+        raise CheckpointError(f"the new file's safetensors header would be over the limit, with {error}") from None
     header = len(text).to_bytes(8, "little") + text
     return header, {name: len(header) + start for name, start in starts.items()}, len(header) + position
