@@ -1,6 +1,7 @@
 """nc.save_file and nc.load_file."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -126,6 +127,27 @@ def test_a_refusal_names_the_tensor_or_the_path(path):
         nc.save_file({}, path.parent)
     with pytest.raises(TypeError, match="path must be"):
         nc.load_file(None)
+
+
+@pytest.mark.parametrize("part", ["data", "scales", "tensor_scale"])
+@pytest.mark.parametrize("length", [2, 4096])
+def test_a_part_that_was_resized_in_place_is_refused_as_dequantize_refuses_it(path, part, length):
+    q = nc.quantize(weights(4, 32), "nvfp4")
+    q = nc.Quantized(q.data.copy(), q.scales.copy(), scheme=q.scheme, shape=q.shape, tensor_scale=q.tensor_scale.copy())
+    getattr(q, part).resize(length, refcheck=False)
+    with pytest.raises(ValueError, match=f"{part} must have shape") as expected:
+        nc.dequantize(q)
+    with pytest.raises(ValueError) as refusal:
+        nc.save_file({"w": q, "next": np.ones(9999)}, path)
+    assert str(refusal.value) == f"tensor 'w': {expected.value}"
+    assert not os.listdir(path.parent)
+
+
+def test_a_pipe_is_not_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(ValueError, match="a pipe"):
+        nc.save_file({"a": np.ones(1)}, path)
+    assert path.is_fifo()
 
 
 def test_a_meta_tensor_has_nothing_to_save(path):

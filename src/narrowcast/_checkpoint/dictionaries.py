@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from narrowcast._api.elements import pack, unpack
-from narrowcast._api.quantized import Quantized, parts
+from narrowcast._api.quantized import Quantized, check_parts, parts
 from narrowcast._arrays.adoption import adopt
 from narrowcast._checkpoint.checkpoint import read_checkpoint
 from narrowcast._checkpoint.header import DTYPE_NAMES, Entry, read_header
+from narrowcast._checkpoint.header_json import shortened
 from narrowcast._checkpoint.layouts import native
 from narrowcast._checkpoint.source import PathLike, Source, checked_path, open_file
 from narrowcast._checkpoint.storage import Storage, plain
@@ -34,12 +35,16 @@ def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[s
         raise ValueError(f"the metadata key {native.METADATA_KEY!r}, and those under it, are reserved")
     if path.is_dir():
         raise ValueError(f"path must name a file, and {path} is a folder")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"path must name a file, and {path} is a device, a pipe or a socket")
     stored = []
     for name, value in tensors.items():
         try:
             stored.append(_stored(name, value))
         except TypeError as error:
-            raise TypeError(f"tensor {name!r}: {error}") from None
+            raise TypeError(f"tensor {shortened(name)!r}: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"tensor {shortened(name)!r}: {error}") from None
     described = [storage for storage, _ in stored if storage.data.name != storage.name]
     entries = [entry for storage, _ in stored for entry in storage.entries]
     with writing(path, entries, dict(metadata) | native.Native().metadata(described)) as writer:
@@ -51,6 +56,9 @@ def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[s
 def _stored(name: str, value: Any) -> tuple[Storage, list[Array]]:
     """How a value lies in the file, and an array for each entry."""
     if isinstance(value, Quantized):
+        # Its arrays may have been resized in place since it was made.
+        data, scales, *tensor_scale = ((part.dtype, part.shape) for part in parts(value))
+        check_parts(value.scheme, value.shape, data, scales, tensor_scale[0] if tensor_scale else None)
         return native.store(name, value.shape, value.scheme), [_on_host(part)[0] for part in parts(value)]
     array, dtype = _on_host(value)
     if dtype == "float4_e2m1fn_x2":

@@ -11,7 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast._checkpoint.flushing import flush
 from narrowcast._checkpoint.header import Entry, build_header
+from narrowcast._checkpoint.permissions import copy_permissions
 
 Array: TypeAlias = NDArray[Any]
 
@@ -26,7 +28,8 @@ def read_bytes(entry: Entry, row_bytes: int, rows: range, columns: range) -> Arr
     """
     result = np.empty((len(rows), len(columns)), np.uint8)
     start = entry.offset + rows.start * row_bytes
-    with FileIO(entry.path) as file:
+    assert entry.stamp
+    with entry.stamp.reading() as file:
         if len(columns) == row_bytes:
             _fill(file, entry, start, result)
         elif row_bytes > _CHEAPER_TO_SKIP_BYTES:
@@ -60,7 +63,7 @@ def _fill(file: FileIO, entry: Entry, position: int, buffer: Array) -> None:
     while rest:
         count = file.readinto(rest)
         if not count:
-            raise entry.fault("ends early: the file was truncated while it was being read")
+            raise entry.fault("ends early: the file changed while it was being read")
         rest = rest[count:]
 
 
@@ -86,7 +89,9 @@ class Writer:
     """Fills in a new file in any order. Each byte is written once at most, and the others are zero."""
 
     def __init__(self, file: FileIO, entries: Iterable[Entry], metadata: Mapping[str, str]) -> None:
+        entries = list(entries)
         header, self._offsets, size = build_header(entries, metadata)
+        self._sizes = {entry.name: entry.nbytes for entry in entries}
         self._file = file
         self._lock = threading.Lock()
         self.checksum = 0
@@ -95,7 +100,10 @@ class Writer:
 
     def write(self, entry: Entry, array: Array, start: int = 0) -> None:
         """Put the array's bytes `start` bytes into the entry."""
-        self._write(self._offsets[entry.name] + start, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        data, size = np.ascontiguousarray(array).reshape(-1).view(np.uint8), self._sizes[entry.name]
+        if not 0 <= start <= size - len(data):
+            raise ValueError(f"tensor {entry.name} has {size} bytes, so {len(data)} do not fit at byte {start}")
+        self._write(self._offsets[entry.name] + start, data)
 
     def write_rows(self, entry: Entry, array: Array, row_bytes: int, first_row: int, first_byte: int) -> None:
         """The reverse of `read_bytes`."""
@@ -116,14 +124,26 @@ class Writer:
 
 
 @contextmanager
-def writing(path: Path, entries: Iterable[Entry], metadata: Mapping[str, str]) -> Iterator[Writer]:
-    """A Writer whose file takes the name `path` only if the block ends without an error."""
+def writing(
+    path: Path, entries: Iterable[Entry], metadata: Mapping[str, str], *, durable: bool = True
+) -> Iterator[Writer]:
+    """A Writer whose file takes the name `path`, and any old file's mode, only if the block ends without an error.
+
+    If `durable`, the file and its name are then on the disk.
+    """
     # A name of its own, because a cluster may run one task twice at once.
     unfinished = path.with_name(f".{os.urandom(8).hex()}.unfinished")
+    # Whoever opens a file keeps their access when its mode changes, so it has to be private from the start.
+    mode = 0o600 if path.is_file() else 0o666
     try:
-        with FileIO(unfinished, "x") as file:
+        with FileIO(unfinished, "x", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield Writer(file, entries, metadata)
+            copy_permissions(path, unfinished)
+            if durable:
+                os.fsync(file.fileno())
         unfinished.replace(path)
+        if durable:
+            flush(path.parent)
     except OSError as error:
         if str(error.filename) == str(unfinished):
             raise OSError(error.errno, error.strerror, str(path)) from None
