@@ -5,9 +5,9 @@ Every tensor is taken as a stack of matrices, its grid. Nothing larger than a wi
 
 import functools
 import math
+import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import NamedTuple, TypeVar
 
 from narrowcast._schemes import Scheme
@@ -20,6 +20,15 @@ MOST_VALUES = 1 << 23
 """The limit for a window, where a smaller one would have to be read or written a row at a time."""
 
 _VALUES_IN_MEMORY = 10 << 20
+
+MOST_WINDOW_THREADS = _VALUES_IN_MEMORY // USUAL_VALUES
+"""More threads would only wait for their windows to fit in memory."""
+
+_THREAD_ADDRESS_SPACE = 80 << 20
+"""A thread's stack, and the heap that glibc reserves for it."""
+
+_SHARED_ADDRESS_SPACE = 320 << 20
+"""For the windows in flight and for LLVM, which ends the process if it runs out."""
 
 _Job = TypeVar("_Job")
 
@@ -100,38 +109,77 @@ def areas(grid: Grid, height: int | None = None) -> Iterator[Window]:
             yield from tiles(Window(matrix, range(grid.rows), range(grid.columns)), height or grid.rows, grid.columns)
 
 
-def for_each(jobs: Iterable[tuple[_Job, Window]], work: Callable[[_Job, Window], None], threads: int) -> None:
-    """Call `work` on every job's window, with a bound on the values in flight. Stop at the first error or Ctrl-C."""
+def usable_threads(asked: int) -> int:
+    """How many threads `for_each` would try to run now. Under `ulimit -v` there is room for only a few."""
+    for count in range(min(asked, MOST_WINDOW_THREADS), 1, -1):
+        try:
+            # The pages are never touched, so this takes no memory.
+            mmap.mmap(-1, _SHARED_ADDRESS_SPACE + (count - 1) * _THREAD_ADDRESS_SPACE).close()
+        except OSError:
+            continue
+        return count
+    return 1
+
+
+def for_each(jobs: Iterable[tuple[_Job, Window]], work: Callable[[_Job, Window], None], threads: int) -> int:
+    """Call `work` on every job's window, with a bound on the values in flight. Stop at the first error or Ctrl-C.
+
+    Returns how many threads ran. The calling thread is one of them.
+    """
     pending = iter(jobs)
     taking, room = threading.Lock(), threading.Condition()
-    stopped, in_flight = False, 0
+    errors: list[BaseException] = []
+    in_flight = 0
 
     def take() -> tuple[_Job, Window] | None:
         nonlocal in_flight
         with taking:
-            job = None if stopped else next(pending, None)
+            job = None if errors else next(pending, None)
             if job:
                 with room:
-                    room.wait_for(lambda: not in_flight or in_flight + job[1].size <= _VALUES_IN_MEMORY)
+                    room.wait_for(lambda: errors or not in_flight or in_flight + job[1].size <= _VALUES_IN_MEMORY)
                     in_flight += job[1].size
-            return job
+            return None if errors else job
+
+    def stop(error: BaseException) -> None:
+        with room:
+            errors.append(error)
+            room.notify()
 
     def drain() -> None:
         nonlocal in_flight
-        this_thread.alone = True
-        while job := take():
-            try:
+        was_alone, this_thread.alone = this_thread.alone, True
+        try:
+            while job := take():
                 work(*job)
-            finally:
                 with room:
                     in_flight -= job[1].size
                     room.notify()
-
-    count = max(1, min(threads, _VALUES_IN_MEMORY // USUAL_VALUES))
-    with ThreadPoolExecutor(count) as pool:
-        try:
-            finished, _ = wait([pool.submit(drain) for _ in range(count)], return_when=FIRST_EXCEPTION)
+        except BaseException as error:
+            stop(error)
         finally:
-            stopped = True
-    for future in finished:
-        future.result()
+            this_thread.alone = was_alone
+
+    wanted = usable_threads(threads)
+    helpers: list[threading.Thread] = []
+    try:
+        while len(helpers) < wanted - 1 and (helper := _started(drain)):
+            helpers.append(helper)
+        drain()
+    except BaseException as error:
+        stop(error)
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return 1 + len(helpers)
+
+
+def _started(function: Callable[[], None]) -> threading.Thread | None:
+    """A running thread, or None if the system allows no more."""
+    thread = threading.Thread(target=function)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from narrowcast import __version__
 from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite_maximum
 from narrowcast._checkpoint.difference import Difference, total
 from narrowcast._checkpoint.header import Entry
+from narrowcast._checkpoint.stamps import Stamp
 from narrowcast._checkpoint.streams import file_checksum, writing
 from narrowcast._checkpoint.tensors import Tensor
 from narrowcast._checkpoint.windows import Window, areas, for_each, windows
@@ -35,13 +36,20 @@ class Shard:
     def fingerprint(self) -> str:
         """Changes with anything that could change the shard's bytes: the release, the plan, or a file that it reads."""
         digest = hashlib.sha256(repr((__version__, self.name, self.metadata)).encode())
-        paths: set[str] = set()
+        stamps: dict[str, Stamp] = {}
         for transfer in self.transfers:
             digest.update(repr(transfer).encode())
-            paths.update(entry.path for tensor in (transfer.source, *transfer.fused) for entry in tensor.entries)
-        for status in map(os.stat, sorted(paths)):
-            digest.update(repr((status.st_size, status.st_mtime_ns, status.st_ino)).encode())
+            for tensor in (transfer.source, *transfer.fused):
+                stamps.update((entry.path, entry.stamp) for entry in tensor.entries if entry.stamp)
+        digest.update(repr([stamps[path].version for path in sorted(stamps)]).encode())
         return digest.hexdigest()[:32]
+
+
+class TaskResult(NamedTuple):
+    differences: dict[str, Difference]
+    """Each tensor's error."""
+    threads: int
+    """How many ran, which may be fewer than were asked for."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +65,10 @@ class Task:
         return self.path.with_suffix(".json")
 
     def finished(self) -> dict[str, Difference] | None:
-        """What an earlier run of this task returned, if its file is there and sound."""
+        """The differences that an earlier run of this task found, if its file is there and sound."""
         try:
             receipt = json.loads(self._receipt.read_bytes())
-            # Shards are not flushed, so after a power cut one may have its name and lack its bytes.
+            # Shards are flushed only at the end, so after a power cut one may have its name and lack its bytes.
             if receipt["checksum"] != file_checksum(self.path):
                 return None
         except (FileNotFoundError, ValueError):
@@ -72,32 +80,36 @@ class Task:
             raise BackendError(f"a worker has narrowcast {__version__}, and every machine needs {self.version}")
         for path in (self.path.parent, Path(self.shard.transfers[0].source.pieces[0].data.path)):
             if not path.exists():
-                raise CheckpointError(f"{path} is missing where it is needed: workers must share the file system")
+                raise CheckpointError(
+                    f"{path} is missing: it must stay in place, and workers must share the file system"
+                )
 
-    def run(self, advance: Callable[[float], None] | None = None) -> dict[str, Difference]:
-        """Write the shard, and return each tensor's error. `advance` hears of source bytes as they are done."""
+    def run(self, advance: Callable[[float], None] | None = None) -> TaskResult:
+        """Write the shard. `advance` hears of source bytes as they are done."""
         self._check_worker()
         threads = self.threads or get_num_threads()
-        transfers = [transfer.streamed() for transfer in self.shard.transfers]
+        transfers = self.shard.transfers
         maxima = _find_maxima(transfers, threads)
-        parts: list[list[Difference]] = [[] for _ in transfers]
-        bytes_per_value = [
-            original.source.nbytes / max(transfer.target.size, 1)
-            for original, transfer in zip(self.shard.transfers, transfers, strict=True)
-        ]
+        parts: dict[str, list[Difference]] = {transfer.source.name: [] for transfer in transfers}
 
-        def work(index: int, window: Window) -> None:
-            parts[index].append(transfers[index].run(window, writer, maxima))
+        def jobs() -> Iterator[tuple[tuple[Transfer, Transfer], Window]]:
+            # One at a time, because a shard may have 100,000 tensors.
+            for transfer in transfers:
+                streamed = transfer.streamed()
+                for window in streamed.windows():
+                    yield (transfer, streamed), window
+
+        def work(job: tuple[Transfer, Transfer], window: Window) -> None:
+            transfer, streamed = job
+            parts[transfer.source.name].append(streamed.run(window, writer, maxima))
             if advance:
-                advance(window.size * bytes_per_value[index])
+                advance(transfer.source.nbytes * window.size / streamed.target.size)
 
-        with writing(self.path, self.shard.entries, self.shard.metadata) as writer:
-            jobs = ((index, window) for index, transfer in enumerate(transfers) for window in transfer.windows())
-            for_each(jobs, work, threads)
-            names = (transfer.source.name for transfer in self.shard.transfers)
-            differences = dict(zip(names, map(total, parts), strict=True))
-            self._receipt.write_text(json.dumps({"checksum": writer.checksum, "differences": differences}))
-        return differences
+        with writing(self.path, self.shard.entries, self.shard.metadata, durable=False) as writer:
+            threads_run = for_each(jobs(), work, threads)
+            differences = {name: total(parts.pop(name)) for name in list(parts)}
+            self._receipt.write_bytes(json.dumps({"checksum": writer.checksum, "differences": differences}).encode())
+        return TaskResult(differences, threads_run)
 
 
 def _find_maxima(transfers: list[Transfer], threads: int) -> dict[MaximumKey, float]:
