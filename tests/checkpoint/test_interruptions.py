@@ -13,6 +13,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._backends.cpu.threads import Pool
+from narrowcast._checkpoint.convert import lock
 from narrowcast._cli import main
 from tests.checkpoint import files
 from tests.checkpoint.files import contents, write
@@ -98,7 +99,7 @@ def test_a_failure_while_replacing_restores_the_old_destination(tmp_path, monkey
     old, replace = contents(destination), Path.replace
 
     def fail(path, target):
-        if target == destination:
+        if target == destination / "model-00003-of-00004.safetensors":
             raise Stop
         return replace(path, target)
 
@@ -154,6 +155,65 @@ def test_two_runs_cannot_share_a_destination(tmp_path, source):
     nc.convert(source, tmp_path / "out", to="bf16", progress=progress)
     assert "another conversion is writing" in runs[0].stderr
     assert files.read_raw(tmp_path / "out") == files.read_raw(source)
+
+
+def test_a_second_thread_is_refused_and_leaves_the_lock_in_force(tmp_path, source):
+    runs = []
+
+    def progress(count, total):
+        if not count:
+            with ThreadPoolExecutor(1) as thread:
+                runs.append(thread.submit(nc.convert, source, tmp_path / "out", to="f16").exception())
+            command = [sys.executable, "-m", "narrowcast", "convert", source, tmp_path / "out", "--to", "f16"]
+            runs.append(subprocess.run(command, capture_output=True, text=True).stderr)
+
+    nc.convert(source, tmp_path / "out", to="bf16", progress=progress)
+    assert isinstance(runs[0], nc.CheckpointError)
+    assert all("another conversion is writing" in str(run) for run in runs)
+    assert files.read_raw(tmp_path / "out") == files.read_raw(source)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("kind", ["threads", "processes"])
+def test_of_many_runs_at_once_exactly_one_wins(tmp_path, source, converted, kind, exists):
+    expected = {to: contents(converted(source, to)) for to in ("f16", "f32", "bf16")}
+    spawn = multiprocessing.get_context("spawn")
+    with ThreadPoolExecutor(3) if kind == "threads" else ProcessPoolExecutor(3, spawn) as pool:
+        for attempt in range(15):
+            destination = tmp_path / f"race-{attempt}" / "out"
+            if exists:
+                destination.mkdir(parents=True)
+            runs = {to: pool.submit(nc.convert, source, destination, to=to) for to in expected}
+            (winner,) = (to for to, run in runs.items() if not isinstance(run.exception(), nc.CheckpointError))
+            runs[winner].result()
+            assert contents(destination) == expected[winner]
+            assert os.listdir(destination.parent) == ["out"]
+
+
+def test_a_lock_file_that_its_holder_has_just_deleted_is_not_trusted(tmp_path, monkeypatch, source):
+    try_lock = lock._try_lock
+
+    def after_two_other_runs(file):
+        os.unlink(file.name)
+        Path(file.name).touch()
+        return try_lock(file)
+
+    monkeypatch.setattr(lock, "_try_lock", after_two_other_runs)
+    with pytest.raises(nc.CheckpointError, match="another conversion is writing"):
+        nc.convert(source, tmp_path / "out", to="f16")
+
+
+def test_a_run_that_finishes_first_is_not_overwritten(tmp_path, monkeypatch, source):
+    try_lock = lock._try_lock
+
+    def after_another_run(file):
+        write(tmp_path / "out", {"theirs": files.weights(3)})
+        return try_lock(file)
+
+    monkeypatch.setattr(lock, "_try_lock", after_another_run)
+    with pytest.raises(nc.CheckpointError, match="already exists"):
+        nc.convert(source, tmp_path / "out", to="f16")
+    assert list(files.read(tmp_path / "out")) == ["theirs"]
 
 
 @pytest.mark.parametrize(

@@ -1,48 +1,33 @@
-"""The hidden folder beside DST in which the output is made, so that DST is never seen half written."""
+"""The hidden folder in which the output is made, so that DST is never seen half written."""
 
-import os
 import shutil
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from narrowcast._checkpoint.source import PathLike, Source, checked_path
-from narrowcast._errors import CheckpointError
-
-
-def destination_path(destination: PathLike, overwrite: bool) -> Path:
-    """DST as an absolute path. If DST itself is a link, the link is what gets replaced."""
-    given = checked_path("dst", destination)
-    path = given.resolve() if given.name in ("", "..") else given.parent.resolve() / given.name
-    if os.path.lexists(path) and not overwrite:
-        raise CheckpointError(f"{given} already exists: choose another name, or replace it with --overwrite")
-    if os.path.ismount(path) or any(kept.resolve().is_relative_to(path) for kept in (Path.cwd(), Path.home())):
-        raise CheckpointError(f"{given} is a mount point, or holds the current or home folder: name a folder inside it")
-    return path
-
-
-def check_apart(source: Source, others: Iterable[str], destination: Path) -> None:
-    """Refuse a DST that would change the source, through links too."""
-    paths = [source.path, *(Path(header.path) for header in source.shards.values())]
-    paths += (source.path / name for name in others)
-    if source.config is not None:
-        paths.append((source.path if source.path.is_dir() else source.path.parent) / "config.json")
-    places = {place for path in paths for place in (path.resolve(), path.parent.resolve() / path.name)}
-    if any(place.is_relative_to(destination) for place in places) or destination.resolve() in places:
-        raise CheckpointError(f"{destination} is or holds the source, which is never changed: choose another name")
-    if destination.is_relative_to(source.path.resolve()):
-        raise CheckpointError(f"{destination} is inside the source, which is never changed: choose a place outside it")
+from narrowcast._checkpoint.convert.destination import check_destination, names_file, replaced_files, staging_folder
+from narrowcast._checkpoint.convert.lock import locked
+from narrowcast._checkpoint.convert.old_checkpoint import is_weights
+from narrowcast._checkpoint.convert.swap import Swap
+from narrowcast._checkpoint.flushing import flush, flush_tree
+from narrowcast._checkpoint.permissions import close_like, copy_permissions
 
 
 class Staging:
-    def __init__(self, destination: Path) -> None:
+    def __init__(self, destination: Path, written: Collection[str], overwrite: bool) -> None:
+        """Refuses a DST that cannot take the output, and writes nothing, so a dry run makes one too.
+
+        `written` has the path within a folder DST of every file that the run will write.
+        """
+        check_destination(destination, written, overwrite)
         self.destination = destination
-        self.folder = destination.with_name(f".{destination.name}.partial")
+        self._written = written
+        self._overwrite = overwrite
+        self.folder = staging_folder(destination)
+        self._swap = Swap(destination, self.folder)
         self.shards = self.folder / "shards"
         """Finished shards and their receipts, under their fingerprints."""
-        self.output = self.folder / "output"
-        self._replaced = self.folder / "replaced"
+        self.output = self._swap.new
 
     @contextmanager
     def opened(self, places: dict[Path, Path]) -> Iterator[None]:
@@ -50,58 +35,76 @@ class Staging:
 
         `places` has this run's files in `shards`, and where each will go in `output`.
         """
-        self.shards.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        _make_folder(self.folder.parent)
+        with locked(self.folder, self.destination):
+            self._swap.undo()
+            # Another run may have finished since DST was last looked at.
+            replaced = replaced_files(self.destination, self._written, self._overwrite)
+            close_like(self.folder, [self.destination, *(self.destination / name for name in replaced)])
+            self.shards.mkdir(exist_ok=True)
             try:
                 self._tidy(places)
                 yield
             except BaseException:
+                self._swap.undo()
                 self._tidy(places)
                 if not any(self.shards.glob("*.safetensors")):
-                    shutil.rmtree(self.folder, ignore_errors=True)
+                    shutil.rmtree(self.shards, ignore_errors=True)
                 raise
-            shutil.rmtree(self.folder, ignore_errors=True)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with (self.folder / "lock").open("w") as file:
-            if sys.platform != "win32":
-                import fcntl
-
-                try:
-                    # Unlike flock's, this lock is not held on by forked workers that outlive a killed run.
-                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except (BlockingIOError, PermissionError):
-                    raise CheckpointError(f"another conversion is writing {self.destination}") from None
-                except OSError:
-                    pass  # Some cluster file systems have no locks.
-            yield
+            for path in (self._swap.old, self.output, self.shards):
+                shutil.rmtree(path, ignore_errors=True)
 
     def _tidy(self, places: dict[Path, Path]) -> None:
-        """Undo what an interrupted run left, but for the shards that this run can use."""
-        if os.path.lexists(self._replaced) and not os.path.lexists(self.destination):
-            self._replaced.rename(self.destination)
+        """Delete what an interrupted run left, but for the shards that this run can use."""
         for shard, place in places.items():
             # A shard of another plan has no receipt under this name, or fails its checksum.
             if place.is_file() and not shard.exists():
                 place.rename(shard)
         fingerprints = {shard.stem for shard in places}
-        stale = [path for path in self.shards.iterdir() if path.stem not in fingerprints]
-        for path in (self.output, self._replaced, *stale):
-            if path.is_dir() and not path.is_symlink():
+        for path in self.shards.iterdir():
+            if path.stem not in fingerprints:
+                # A worker may still be writing it, and Windows deletes no open file.
+                with suppress(PermissionError):
+                    path.unlink(missing_ok=True)
+        for path in (self.output, self._swap.old):
+            if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
 
-    def publish(self, overwrite: bool) -> None:
-        """Give `output` the name DST."""
-        destination_path(self.destination, overwrite)
-        if os.path.lexists(self.destination):
-            # The old DST is about to go, so the new one has to survive a power cut.
-            for path in (self.output, *self.output.rglob("*")):
-                if path.is_file():
-                    with path.open("r+b") as file:
-                        os.fsync(file.fileno())
-            if self.output.is_dir() or self.destination.is_dir():
-                self.destination.rename(self._replaced)
+    def publish(self) -> None:
+        """Make `output` the checkpoint at DST. When this returns it is on the disk, and the receipts can go."""
+        flush_tree(self.output)
+        written = [path.relative_to(self.output).as_posix() for path in self.output.rglob("*") if path.is_file()]
+        replaced = replaced_files(self.destination, written, self._overwrite)
+        if self.destination.is_dir() and not names_file(self.destination):
+            self._keep_permissions(replaced, written)
+            self._swap.run(replaced, written)
+            return
+        copy_permissions(self.destination, self.output)
+        # A rename cannot put a file in place of an empty folder, nor a folder in place of a broken link.
+        if self.destination.is_dir():
+            self.destination.rmdir()
+        elif self.destination.is_symlink() and self.output.is_dir():
+            self.destination.unlink()
         self.output.replace(self.destination)
+        flush(self.destination.parent)
+
+    def _keep_permissions(self, replaced: set[str], written: list[str]) -> None:
+        """Weights under a new name, as when the number of shards changes, are as private as the old weights were."""
+        old_weights = [
+            path for name in sorted(replaced) if is_weights(name) and (path := self.destination / name).exists()
+        ]
+        most_private = min(old_weights, key=lambda path: path.stat().st_mode & 0o077, default=None)
+        for name in written:
+            if name in replaced:
+                copy_permissions(self.destination / name, self.output / name)
+            elif most_private and is_weights(name):
+                copy_permissions(most_private, self.output / name)
+
+
+def _make_folder(folder: Path) -> None:
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        flush(path.parent)
