@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast._checkpoint.checkpoint import read_checkpoint
+from narrowcast._checkpoint.convert.destination import check_apart, destination_path, names_file
 from narrowcast._checkpoint.convert.plan import Plan, make_plan
 from narrowcast._checkpoint.convert.report import make_report
 from narrowcast._checkpoint.convert.shard import Task
-from narrowcast._checkpoint.convert.staging import Staging, check_apart, destination_path
+from narrowcast._checkpoint.convert.staging import Staging
 from narrowcast._checkpoint.convert.target import parse_target
 from narrowcast._checkpoint.difference import Difference
 from narrowcast._checkpoint.source import SUFFIX, PathLike, open_source
+from narrowcast._checkpoint.stamps import check_unchanged, stamp
 from narrowcast._errors import CheckpointError
 from narrowcast._formats import FormatLike, checked_integer
 from narrowcast._schemes import Scheme
@@ -56,22 +58,29 @@ def convert(
     destination = destination_path(dst, overwrite)
     source = open_source(src)
     started = time.perf_counter()
-    to_file = destination.name.endswith(SUFFIX)
+    to_file = names_file(destination)
     if to_file and not source.path.is_file():
         raise CheckpointError(f"{dst} names a file, but the source is a whole model: give a folder")
     plan = make_plan(read_checkpoint(source), target, skip, only, to_file=to_file)
-    check_apart(source, plan.copied_files, destination)
+    folder = source.path if source.path.is_dir() else source.path.parent
+    described_by = ["config.json"] if source.config is not None else []
+    others = [folder / name for name in (*described_by, source.index_name, *plan.copied_files) if name]
+    stamps = [*(header.stamp for header in source.shards.values()), *map(stamp, others)]
+    check_apart([source.path, *(Path(file.path) for file in stamps)], destination)
+    written = [*(shard.name for shard in plan.shards), *plan.documents, *plan.copied_files]
+    staging = Staging(destination, written, overwrite)
     if dry_run:
         return make_report(plan, destination, None, 0, time.perf_counter() - started)
 
-    staging, size = Staging(destination), sum(shard.source_bytes for shard in plan.shards)
+    size = sum(shard.source_bytes for shard in plan.shards)
     tasks = [Task(shard, staging.shards / (shard.fingerprint() + SUFFIX), threads) for shard in plan.shards]
     places = {task.path: staging.output if to_file else staging.output / task.shard.name for task in tasks}
     try:
         with staging.opened(places):
             differences, reused = _run(tasks, executor, lambda done: progress(done, size) if progress else None)
             _assemble(plan, places, staging.output)
-            staging.publish(overwrite)
+            check_unchanged(stamps)
+            staging.publish()
     except OSError as error:
         # A failed write, as on a full disk, does not say where.
         if error.errno and not error.filename:
@@ -101,14 +110,14 @@ def _run(
     advance(reused_bytes)
     if executor is None:
         for task in pending:
-            differences.update(task.run(advance))
+            differences.update(task.run(advance).differences)
     else:
         futures = {}
         try:
             for task in pending:
                 futures[executor.submit(task.run)] = task
             for future in as_completed(futures):
-                differences.update(future.result())
+                differences.update(future.result().differences)
                 advance(futures[future].shard.source_bytes)
         finally:
             for future in futures:
@@ -125,7 +134,7 @@ def _assemble(plan: Plan, places: dict[Path, Path], output: Path) -> None:
         shutil.copyfile(plan.checkpoint.source.path / name, with_folder(output / name))
     for name, document in plan.documents.items():
         # Piece by piece, because an index can have half a million lines.
-        with with_folder(output / name).open("w") as file:
+        with with_folder(output / name).open("w", encoding="utf-8", newline="\n") as file:
             json.dump(document, file, indent=2)
             file.write("\n")
     for shard, place in places.items():
