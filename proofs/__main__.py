@@ -2,7 +2,7 @@
 
 import argparse
 
-from proofs import division, fences, headers, large, mutations, processors, sweep, versions, workload
+from proofs import architectures, division, fences, headers, large, mutations, processors, sweep, versions, workload
 from tests import oracle
 from tests.api.harness import BACKENDS
 
@@ -19,7 +19,7 @@ _ON_BACKENDS = {
 def _parser():
     parser = argparse.ArgumentParser(prog="python -m proofs", description=__doc__)
     commands, made = parser.add_subparsers(required=True, metavar="CHECK"), {}
-    for module in (*_ON_BACKENDS, processors, versions, mutations, division):
+    for module in (*_ON_BACKENDS, processors, versions, mutations, division, architectures):
         text = module.prove.__doc__
         made[module] = commands.add_parser(module.__name__.removeprefix("proofs."), help=text, description=text)
         made[module].set_defaults(module=module)
@@ -31,7 +31,22 @@ def _parser():
     made[processors].add_argument("--only", dest="names", action="append", choices=processors.PROCESSORS)
     made[versions].add_argument("--only", dest="ages", action="append", choices=("oldest", "newest"))
     made[versions].add_argument("--python", help="the interpreter to make the environments from")
+    _add_architecture_options(made[architectures])
     return parser
+
+
+def _add_architecture_options(command):
+    command.add_argument("--only", dest="model_types", action="append", metavar="MODEL_TYPE")
+    command.add_argument("--scheme", dest="schemes", action="append", choices=architectures.SCHEMES)
+    command.add_argument("--jobs", type=_positive, default=1, metavar="N", help="architectures to check at once")
+    command.add_argument("--cache", metavar="DIR", help="keep the tiny models here, and reuse those that are there")
+    command.add_argument("--results", metavar="FILE.json", help="write every outcome and its reason")
+
+
+def _positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def main():
