@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from proofs.architectures import running
 from proofs.architectures.configs import tiny_config
-from proofs.architectures.exceptions import CLASSES
+from proofs.architectures.exceptions import CLASSES, TEXT_ONLY
 from proofs.architectures.inputs import candidates
 
 MOST_PARAMETERS = 60_000_000
@@ -66,6 +66,12 @@ def build(model_type, tiny):
     _randomize(model)
     shutil.rmtree(tiny.checkpoint, ignore_errors=True)
     model.save_pretrained(tiny.checkpoint)
+    # That recorded the first parameter's dtype, which a few models keep in float32.
+    model.config.dtype = torch.bfloat16
+    model.config.save_pretrained(tiny.checkpoint)
+    if model_type == "qwen2_5_omni":
+        # It does not load without its table of speakers.
+        torch.save({"Chelsie": {}}, tiny.checkpoint / "spk_dict.pt")
 
     model = running.load(running.load_line(class_name, tiny.checkpoint))
     inputs = _accepted_inputs(model)
@@ -101,10 +107,10 @@ def _randomize(model):
 def _accepted_inputs(model):
     """For each of text, image and audio that the model can be made to read, the arguments that hold it."""
     accepted, errors = {}, []
-    for kind in ("image", "audio", "text"):
+    for kind in ("text",) if model.config.model_type in TEXT_ONLY else ("image", "audio", "text"):
         if kind == "text" and any("input_ids" in inputs for inputs in accepted.values()):
             continue
-        for inputs in candidates(model, kind):
+        for inputs in candidates(running.reader(model), kind):
             try:
                 _try_inputs(model, kind, inputs)
             except Exception as error:
@@ -126,7 +132,7 @@ def _try_inputs(model, kind, inputs):
     if kind != "text":
         # The picture or sound is the first argument.
         name, media = next(iter(inputs.items()))
-        if torch.equal(output, running.forward(model, inputs | {name: media.flip(-1)})):
+        if torch.equal(output, running.forward(model, inputs | {name: media.abs()})):
             raise ValueError(f"it ignores the {kind}")
 
 

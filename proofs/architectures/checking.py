@@ -7,6 +7,7 @@ import torch
 
 import narrowcast as nc
 from proofs.architectures import running
+from proofs.architectures.exceptions import RESULT_TOLERANCES
 from proofs.architectures.outcomes import FALSE_ALARM, MATCHES, REFUSED, SILENT_FAILURE, WARNED
 
 # The coarsest scheme, int4_group, is about 0.11 from normal weights. A misplaced matrix is about 1.4 from them.
@@ -66,23 +67,20 @@ class Checker:
         except Exception as error:
             raise running.Mismatch(f"decoded to bf16: {running.describe(error)}") from error
         # Without this, a fault that both the output and its decoded copy have would pass.
-        if far := [name for name, source in self.source_weights.items() if _is_far(weights[name], source)]:
-            raise running.Mismatch(f"decoded to bf16, far from the source: {running.first_few(far)}")
+        if far := _difference("weights", weights, self.source_weights, _MOST_RELATIVE_ERROR):
+            raise running.Mismatch(f"decoded to bf16, it is far from the source, with {far}")
         return weights, results
 
     def fault(self, line, reference):
-        """How the model that this line loads differs from the reference, or None if it is exactly the same."""
+        """How the model that this line loads differs from the reference, or None if it does not."""
         try:
             weights, results = self._run(line)
         except Exception as error:
             return running.describe(error)
-        for kind, actual, expected in zip(("weights", "results"), (weights, results), reference, strict=True):
-            if differing := [
-                name for name in expected if name not in actual or not _same(actual[name], expected[name])
-            ]:
-                first = min(differing)
-                return f"different {kind}: {running.first_few(differing)} ({_gap(actual.get(first), expected[first])})"
-        return None
+        expected_weights, expected_results = reference
+        tolerance = RESULT_TOLERANCES.get(self.facts["class"], 0)
+        wrong_weights = _difference("weights", weights, expected_weights, tolerance=0)
+        return wrong_weights or _difference("results", results, expected_results, tolerance)
 
     def _run(self, line):
         model = running.load(line)
@@ -93,19 +91,27 @@ class Checker:
             results["generate"] = running.generate(model, self.inputs[kind])
         for kind, inputs in self.inputs.items():
             results[f"forward on {kind}"] = running.forward(model, inputs)
-        return model.state_dict(), results
+        return running.weights(model), results
 
 
-def _same(actual, expected):
-    return actual.shape == expected.shape and torch.equal(actual.to(expected.dtype), expected)
+def _difference(kind, actual, expected, tolerance):
+    differing = [name for name in expected if not _agree(actual.get(name), expected[name], tolerance)]
+    if not differing:
+        return None
+    first = min(differing)
+    return f"different {kind}: {running.first_few(differing)} ({_gap(actual.get(first), expected[first])})"
+
+
+def _agree(actual, expected, tolerance):
+    if actual is None or actual.shape != expected.shape:
+        return False
+    if torch.equal(actual.to(expected.dtype), expected):
+        return True
+    return expected.is_floating_point() and _relative_error(actual, expected) < tolerance
 
 
 def _relative_error(actual, expected):
     return float(torch.linalg.vector_norm(actual.float() - expected.float()) / expected.float().norm())
-
-
-def _is_far(decoded, source):
-    return not _same(decoded, source) and not _relative_error(decoded, source) < _MOST_RELATIVE_ERROR
 
 
 def _gap(actual, expected):

@@ -1,4 +1,4 @@
-"""What the general rules in configs.py get wrong, by model type. An entry applies to a sub-config of that type too."""
+"""Where the general rules do not fit an architecture. Keys are model types, a sub-config's included."""
 
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64}
 _EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 384}
@@ -7,10 +7,26 @@ _VQ_VOCABULARY = {"<image>": 500, "<|extra_200|>": 501, "IMGIMGAZ": 502, "<|visu
 _STACKED_FRAMES = {"intermediate_size": 1024}
 _MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [16, 24, 24]}
 
+# The classes in transformers' mapping take only the decoder's part of these configs.
 CLASSES = {
-    # The classes in the mapping take only the decoder's part of the config.
     "musicgen": "MusicgenForConditionalGeneration",
     "musicgen_melody": "MusicgenMelodyForConditionalGeneration",
+}
+
+# These turn a picture into tokens, through a vocabulary that only a published tokenizer has.
+TEXT_ONLY = ("chameleon", "emu3")
+
+# In place of the usual options of `generate`.
+GENERATE_OPTIONS = {
+    "diffusion_gemma": {"max_new_tokens": 2, "max_denoising_steps": 2},
+    "qwen2_5_omni": {"thinker_max_new_tokens": 2, "generation_mode": "text"},
+    "qwen3_omni_moe": {"thinker_max_new_tokens": 2, "return_audio": False},
+}
+
+# The relative error allowed in the results, by class. Weights must always be exact, and so must all other results.
+RESULT_TOLERANCES = {
+    # When quantized, it adds a bias and subtracts it again, in bfloat16.
+    "FalconMambaForCausalLM": 0.02,
 }
 
 # Arguments for the default config, where it leaves out a part that published models have.
@@ -47,13 +63,14 @@ AFTER_SHRINKING = {
     "moonshine_streaming": {"num_key_value_heads": 2},
     "nemotron": {"num_key_value_heads": 1},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 400},
-    "qwen3_omni_moe": {"talker_config.spatial_merge_size": 2},
+    "qwen3_omni_moe": {"talker_config.spatial_merge_size": 2, "code2wav_config.decoder_dim": 64},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 400},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 384},
     "qwen4_exp_text": {
         **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 128},
         **{"indexer_budget": 16, "indexer_compress_ratio": 4},
     },
+    "voxtral": {"audio_token_id": 500},
     "wav2vec2-bert": {"vocab_size": 512},
     "wav2vec2-conformer": {"vocab_size": 512},
     "xmod": {"default_language": "en_XX"},
@@ -83,7 +100,6 @@ AFTER_SHRINKING = {
     "deepseek_ocr2_sam_vision_model": {"downsample_channels": [128, 256]},
     "dots3_note": {"audio_config.adapter_input_size": 256, "vision_config.per_layer_config": {}},
     "dots3_note_text": {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2},
-    "emu3_vqgan": {"base_channels": 64},
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 512},
     "fun_asr_nano": {"adaptor_config.intermediate_size": 64},
     "gemma4_unified_vision": {"pooling_kernel_size": 1, "mm_embed_dim": 256, "output_proj_dims": 256},
@@ -92,6 +108,9 @@ AFTER_SHRINKING = {
     "glm4v_text": {"rope_parameters": _MROPE},
     "glm_ocr_text": {"rope_parameters": _MROPE},
     "granite_speech_encoder": {"hidden_dim": 256},
+    "granite_speech_plus_encoder": {"hidden_dim": 256},
+    "internvl_vision": {"image_size": [56, 56]},
+    "qianfan_ocr_vision": {"image_size": [56, 56]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hrm_text": {"num_layers_per_stack": None},
     "kolibri1_1": {"index_layers": None},
@@ -102,6 +121,7 @@ AFTER_SHRINKING = {
     "molmo2": {"adapter_config.vision_feature_layer": [1, 0]},
     "molmo3": {"adapter_config.vision_feature_layer": [1, 0]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [128] * 4, "depths": [1] * 4},
+    "unlimited_ocr_sam_vision_model": {"downsample_channels": [128, 256]},
     "vipllava": {"vision_feature_layers": [-2, -1]},
     "voxtral_encoder": _STACKED_FRAMES,
     "xlstm": {"embedding_dim": 256},

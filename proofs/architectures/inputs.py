@@ -5,6 +5,7 @@ shapes, and the builder keeps the first that the model accepts.
 """
 
 import inspect
+import math
 import re
 
 import torch
@@ -54,10 +55,10 @@ def _peculiar(config):
             return {"image_attention_mask": _ones(1, 16, 1)}
         case "kyutai_speech_to_text":
             return {"input_ids": _tokens(16)[..., None].repeat(1, 1, 1 + config.num_codebooks)}
-        case "pi0":
+        case "pi0" | "pi05":
             actions = _noise(1, config.chunk_size, config.max_action_dim)
-            robot = {"state": _noise(1, config.max_state_dim), "noise": actions, "timestep": _noise(1).abs()}
-            return robot | {"pixel_attention_mask": _ones(1, 1).bool()}
+            robot = {"noise": actions, "timestep": _noise(1).abs(), "pixel_attention_mask": _ones(1, 1).bool()}
+            return robot | {"state": _noise(1, config.max_state_dim)} if config.model_type == "pi0" else robot
         case "dia":
             return {"decoder_input_ids": _tokens(8)[..., None].repeat(1, 1, config.decoder_config.num_channels)}
         case "musicgen" | "musicgen_melody":
@@ -102,6 +103,10 @@ def _text_around(model, kind, media):
         text = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         return text | {"mm_token_type_ids": (tokens == placeholder).long()} if kind == "image" else text
 
+    if model.config.model_type.startswith("granite_speech"):
+        # Its error gives the batch size as the count.
+        window = model.config.window_size
+        return prompt(math.ceil(AUDIO_FRAMES / window) * window // model.config.downsample_rate)
     # Only the model knows the count, and it says so when the count is wrong.
     try:
         running.forward(model, _arguments(model, media | prompt(4)))
@@ -153,5 +158,6 @@ def _sounds(config):
     for shape in ((1, bins, AUDIO_FRAMES), *((1, AUDIO_FRAMES, stacked * bins) for stacked in (1, 4, 7))):
         for mask in ("input_features_mask", "feature_attention_mask", "attention_mask"):
             yield {"input_features": _noise(*shape), mask: _ones(1, AUDIO_FRAMES).bool()}
+        yield {"input_features": _noise(*shape)}
     yield {"input_values": _noise(1, 6400)}
     yield {"input_values": _noise(1, 1, 6400), "padding_mask": _ones(1, 6400)}

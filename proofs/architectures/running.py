@@ -7,6 +7,9 @@ from unittest import mock
 
 import torch
 from transformers import modeling_utils
+from transformers.quantizers.base import SequentialLlama4TextExperts
+
+from proofs.architectures.exceptions import GENERATE_OPTIONS
 
 NEW_TOKENS = 2
 
@@ -40,16 +43,33 @@ def load(line):
     return namespace["model"]
 
 
+def weights(model):
+    """The model's tensors, under the names that they have when it is not quantized."""
+    tensors = model.state_dict()
+    for name, module in model.named_modules():
+        # For compressed-tensors, transformers swaps Llama 4's stacked experts for a list.
+        if isinstance(module, SequentialLlama4TextExperts):
+            gate_up = [torch.cat([expert.gate_proj.weight, expert.up_proj.weight]).T for expert in module]
+            tensors[f"{name}.gate_up_proj"] = torch.stack(gate_up)
+            tensors[f"{name}.down_proj"] = torch.stack([expert.down_proj.weight.T for expert in module])
+    return tensors
+
+
 def first_few(names):
     names = sorted(map(str, names))
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def reader(model):
+    """The part that takes the inputs. Qwen's omni models have no forward pass of their own."""
+    return getattr(model, "thinker", model)
 
 
 @torch.no_grad()
 def forward(model, inputs):
     # A few models draw random numbers even in evaluation.
     torch.manual_seed(0)
-    output = model(**inputs)
+    output = reader(model)(**inputs)
     return output["logits"] if "logits" in output else _first_tensor(output)
 
 
@@ -57,7 +77,8 @@ def forward(model, inputs):
 def generate(model, inputs):
     torch.manual_seed(0)
     prompt = {name: value for name, value in inputs.items() if name != "decoder_input_ids"}
-    return _first_tensor(model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False, num_beams=1))
+    usual = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "num_beams": 1}
+    return _first_tensor(model.generate(**prompt, **GENERATE_OPTIONS.get(model.config.model_type, usual)))
 
 
 def _first_tensor(output):

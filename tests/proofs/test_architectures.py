@@ -114,7 +114,7 @@ def test_a_fault_that_the_decoded_copy_shares_is_caught(tmp_path, checker_of):
     checker, output = checker_of("llama"), tmp_path / "output"
     nc.convert(checker.tiny.checkpoint, output, to="fp8_channel")
     rewrite(output, lambda tensors: tensors[f"{LAYER}.weight_scale"].mul_(2))
-    with pytest.raises(running.Mismatch, match=f"far from the source: {LAYER}.weight$"):
+    with pytest.raises(running.Mismatch, match=f"far from the source, with different weights: {LAYER}.weight "):
         checker.reference(output, tmp_path / "decoded")
 
 
