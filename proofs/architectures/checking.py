@@ -48,13 +48,10 @@ class Checker:
         except nc.CheckpointError as error:
             return REFUSED, str(error)
         loads, reason, line = promise(report)
+        reference = self.reference(output, scratch / "decoded")
         if loads is not False:
-            fault = self.fault(line, self.reference(output, scratch / "decoded"))
+            fault = self.fault(line, reference)
             return (SILENT_FAILURE if fault else MATCHES), fault
-        try:
-            reference = self.reference(output, scratch / "decoded")
-        except running.Mismatch:
-            return WARNED, reason
         if all(self.fault(self.line(output, dequantize=dequantize), reference) for dequantize in (False, True)):
             return WARNED, reason
         return FALSE_ALARM, reason

@@ -134,13 +134,15 @@ def test_the_outcome_holds_the_report_to_its_word(monkeypatch, checker_of, model
     checker, convert = checker_of(model_type), nc.convert
 
     def convert_with_a_claim(source, output, to):
-        convert(source, output, to=to, only=None if to == "bf16" else "*_proj.weight")
+        convert(source, output, to=to, only=() if to == "bf16" else "*_proj.weight")
         lines = {} if loads is False else {"transformers": checker.line(output)}
         return {"runtimes": {"transformers": {"loads": loads, "reason": "a claim"}}, "load_lines": lines}
 
     monkeypatch.setattr(nc, "convert", convert_with_a_claim)
     result = checker.check("nvfp4")
-    assert result["outcome"] == expected
+    assert result["outcome"] == expected, result
+    if expected == outcomes.SILENT_FAILURE:
+        assert result["reason"].startswith("different weights: model.layers.0.mlp.experts.")
     records = {model_type: {"schemes": {"nvfp4": result}}}
     assert outcomes.failing(records) == ([model_type] if expected == outcomes.SILENT_FAILURE else [])
 
