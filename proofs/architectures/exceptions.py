@@ -27,6 +27,9 @@ GENERATE_OPTIONS = {
 RESULT_TOLERANCES = {
     # When quantized, it adds a bias and subtracts it again, in bfloat16.
     "FalconMambaForCausalLM": 0.02,
+    # When quantized, its experts run one by one, and their sums are rounded in another order.
+    "Llama4ForCausalLM": 0.02,
+    "Llama4ForConditionalGeneration": 0.02,
 }
 
 # Arguments for the default config, where it leaves out a part that published models have.
