@@ -25,8 +25,9 @@ GENERATE_OPTIONS = {
 
 # The relative error allowed in the results, by class. Weights must always be exact, and so must all other results.
 RESULT_TOLERANCES = {
-    # When quantized, it adds a bias and subtracts it again, in bfloat16.
+    # When quantized, these add a bias and subtract it again, in bfloat16.
     "FalconMambaForCausalLM": 0.02,
+    "JambaForCausalLM": 0.02,
     # When quantized, its experts run one by one, and their sums are rounded in another order.
     "Llama4ForCausalLM": 0.02,
     "Llama4ForConditionalGeneration": 0.02,
