@@ -9,10 +9,10 @@ import numpy as np
 
 from narrowcast._api.elements import cast
 from narrowcast._checkpoint.checkpoint import read_checkpoint
-from narrowcast._checkpoint.convert.report import kind_of, overall_error
-from narrowcast._checkpoint.difference import Difference, difference, total
+from narrowcast._checkpoint.difference import Difference, difference, overall_error, total
+from narrowcast._checkpoint.location import PathLike, checked_path
 from narrowcast._checkpoint.pipeline import by_prefix, open_model
-from narrowcast._checkpoint.source import PathLike, checked_path
+from narrowcast._checkpoint.scheme_names import kind_of
 from narrowcast._checkpoint.streams import Array
 from narrowcast._checkpoint.tensors import Tensor, flattened
 from narrowcast._checkpoint.windows import MOST_VALUES, Window, areas, for_each, windows

@@ -14,7 +14,8 @@ from narrowcast._checkpoint.checkpoint import read_checkpoint
 from narrowcast._checkpoint.header import DTYPE_NAMES, Entry, read_header
 from narrowcast._checkpoint.header_json import shortened
 from narrowcast._checkpoint.layouts import native
-from narrowcast._checkpoint.source import PathLike, Source, checked_path, open_file
+from narrowcast._checkpoint.location import PathLike, checked_path
+from narrowcast._checkpoint.source import Source, open_file
 from narrowcast._checkpoint.storage import Storage, plain
 from narrowcast._checkpoint.streams import Array, read_whole, writing
 from narrowcast._checkpoint.windows import areas
@@ -120,7 +121,7 @@ def _load_quantized(storage: Storage) -> Quantized:
     scheme, shape = storage.scheme, storage.shape
     assert scheme and storage.scales
     has_several = (storage.tensor_scale and storage.tensor_scale.size > 1) or (
-        storage.scales.size != math.prod(scales_shape(scheme, shape))
+        not storage.swizzled and storage.scales.size != math.prod(scales_shape(scheme, shape))
     )
     if storage.zero_points or has_several:
         raise storage.data.fault("has zero points or a scale for each expert, unlike a Quantized: use nc.convert")
@@ -128,6 +129,8 @@ def _load_quantized(storage: Storage) -> Quantized:
     for area in areas(storage.grid):
         data.reshape(-1, len(area.rows), data.shape[-1])[area.matrix] = storage.blocks(area).data
     scales = read_whole(storage.scales).view(numpy_dtype(scheme.scale.name if is_wide(scheme.scale) else "uint8"))
+    if storage.swizzled:
+        scales = storage.block_scales(next(areas(storage.grid)))
     tensor_scale = storage.read_tensor_scale(0)
     return Quantized(
         data,

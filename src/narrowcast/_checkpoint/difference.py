@@ -35,6 +35,11 @@ def total(differences: list[Difference]) -> Difference:
     return Difference(sum(sorted(errors)), sum(sorted(signals)), sum(counts))
 
 
+def overall_error(differences: dict[str, Difference]) -> float | None:
+    """Across the tensors that differ: those left as they were would only dilute it."""
+    return total([change for change in differences.values() if change.error or change.nonfinite]).relative_error
+
+
 def quick_difference(before: Array, after: Array | Quantized) -> Difference:
     """To about six digits, in one pass, and in float32 where its range allows. An error under 2^-30 may read as 0."""
     if before.itemsize <= 4:

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from narrowcast._checkpoint.documents import LARGEST_CONFIG, read_object
+from narrowcast._checkpoint.stamps import Stamp, stamp
 from narrowcast._errors import CheckpointError
 
 
@@ -15,6 +16,8 @@ class Folder:
     """A folder on this machine. Names are relative to it, with forward slashes. Hidden folders are passed over."""
 
     path: Path
+    stamps: list[Stamp] = field(default_factory=list, compare=False, kw_only=True)
+    """The version of each document that was read. Inner folders add to the same list."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -47,7 +50,10 @@ class Folder:
 
     def read(self, name: str, largest: int = LARGEST_CONFIG) -> dict[str, Any]:
         self.fetch([name])
-        return read_object(self.path / name, largest)
+        path = self.path / name
+        if path.is_file():
+            self.stamps.append(stamp(path))
+        return read_object(path, largest)
 
     def read_optional(self, name: str) -> dict[str, Any] | None:
         return self.read(name) if self.has(name) else None

@@ -3,10 +3,11 @@
 from typing import Any
 
 from narrowcast._checkpoint.checkpoint import read_checkpoint
-from narrowcast._checkpoint.convert.report import kind_of
+from narrowcast._checkpoint.location import PathLike
 from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.pipeline import by_prefix, open_model
-from narrowcast._checkpoint.source import PathLike, Source
+from narrowcast._checkpoint.scheme_names import kind_of
+from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import plain
 from narrowcast._checkpoint.tensors import whole
 from narrowcast._errors import CheckpointError
@@ -49,7 +50,7 @@ def _add_source(summary: dict[str, Any], prefix: str, source: Source) -> str | N
         # The scales do not match the weights, so show each entry as it is.
         tensors, layout = {name: whole(plain(entry)) for name, entry in source.entries.items()}, None
     summary["shards"] += (prefix + name for name in source.shards)
-    model = Model(source.config, tensors)
+    model = Model(source, tensors)
     for name, tensor in tensors.items():
         sums = summary["formats"].setdefault(kind_of(tensor), {"tensors": 0, "values": 0, "bytes": 0})
         sums["tensors"] += 1

@@ -7,41 +7,21 @@ from typing import Any
 
 from narrowcast._checkpoint.folders import Folder
 from narrowcast._checkpoint.header import Entry, Header, read_header
-from narrowcast._checkpoint.location import Origin, PathLike, checked_path, locate
+from narrowcast._checkpoint.location import Origin
 from narrowcast._checkpoint.markers import (
-    MODELOPT_FILE,
-    QUANTIZATION_KEYS,
-    config_sections,
     embedded_quantization,
     find_quantization,
 )
 from narrowcast._checkpoint.side_files import ADAPTER_CONFIG_FILE, CONFIG_FILE, MISTRAL_CONFIG_FILE, sort_side_files
+from narrowcast._checkpoint.stamps import Stamp
 from narrowcast._checkpoint.weight_files import (
-    INDEX_SUFFIX,
     MISTRAL_STEM,
     SHARD_NUMBERS,
     SUFFIX,
     WeightFiles,
-    choose_weights,
     split_variant,
 )
 from narrowcast._errors import CheckpointError
-
-__all__ = [
-    "INDEX_SUFFIX",
-    "MODELOPT_FILE",
-    "QUANTIZATION_KEYS",
-    "SHARD_NUMBERS",
-    "SUFFIX",
-    "Origin",
-    "PathLike",
-    "Source",
-    "checked_path",
-    "config_sections",
-    "open_file",
-    "open_folder",
-    "open_source",
-]
 
 _ADAPTER_PART = re.compile(
     r"[._](lora[._](A|B|up|down|embedding_[AB])|lora_linear_layer\.(up|down)|lokr_w[12](_[ab])?|hada_w[12]_[ab])(\.|$)"
@@ -63,6 +43,8 @@ class Source:
     config_name: str = CONFIG_FILE
     folder: Folder | None = None
     """None for a lone file."""
+    document_stamps: list[Stamp] = field(default_factory=list)
+    """The versions of the config, the index and whatever else was read to understand the shards."""
 
     def __post_init__(self) -> None:
         for header in self.shards.values():
@@ -99,16 +81,6 @@ class Source:
         return self.folder.divide(*self.side_files()) if self.folder else ([], [])
 
 
-def open_source(src: PathLike) -> Source:
-    """A source that is known to be one model. `pipeline.open_model` takes any."""
-    place, origin = locate(src, None, None, None)
-    if isinstance(place, Path):
-        return open_file(place)
-    source = open_folder(place, choose_weights(place, None), origin)
-    place.fetch(source.side_files()[0])
-    return source
-
-
 def open_file(path: Path) -> Source:
     header, beside = read_header(str(path)), Folder(path.parent)
     # Only a file with a model's standard name is surely the one that the config beside it describes.
@@ -123,7 +95,15 @@ def open_file(path: Path) -> Source:
     else:
         quantization = embedded_quantization([header])
     origin = Origin(local_name=path.name)
-    return Source(path, {path.name: header}, config, quantization, origin=origin, config_name=config_name)
+    return Source(
+        path,
+        {path.name: header},
+        config,
+        quantization,
+        origin=origin,
+        config_name=config_name,
+        document_stamps=beside.stamps,
+    )
 
 
 def open_folder(folder: Folder, weights: WeightFiles, origin: Origin) -> Source:
@@ -148,6 +128,7 @@ def open_folder(folder: Folder, weights: WeightFiles, origin: Origin) -> Source:
         origin=replace(origin, variant=weights.variant),
         config_name=config_name,
         folder=folder,
+        document_stamps=folder.stamps,
     )
 
 

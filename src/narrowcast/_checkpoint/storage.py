@@ -14,13 +14,25 @@ from narrowcast._api.swizzle import unswizzle_scales
 from narrowcast._checkpoint.header import Entry
 from narrowcast._checkpoint.streams import Array, Writer, read_bytes, read_items
 from narrowcast._checkpoint.windows import Grid, Window, block_sides, grid_of
-from narrowcast._formats import FLOAT32, Format, is_wide
-from narrowcast._schemes import Scheme
-
-shared_scheme = functools.lru_cache(256)(Scheme)
-"""Makes a Scheme once for all the tensors that have it."""
+from narrowcast._formats import FLOAT32, Format, FormatLike, is_wide
+from narrowcast._schemes import Scheme, format_names
 
 _TILE_ROWS, _TILE_COLUMNS = 128, 4
+
+
+def shared_scheme(
+    element: Format, block: tuple[int, int] | None, scale: FormatLike, *, two_level: bool = False
+) -> Scheme:
+    """Makes a Scheme once for all the tensors that have it."""
+    return _cached_scheme(element, block, scale, two_level, format_names((element, scale)))
+
+
+@functools.lru_cache(256)
+def _cached_scheme(
+    element: Format, block: tuple[int, int] | None, scale: FormatLike, two_level: bool, names: tuple[str, ...]
+) -> Scheme:
+    """`names` is only a part of the key: formats that differ in nothing but their names are equal."""
+    return Scheme(element, block, scale, two_level=two_level)
 
 
 class Blocks(NamedTuple):

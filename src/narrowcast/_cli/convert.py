@@ -3,7 +3,6 @@
 import logging
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor
 from contextlib import ExitStack, contextmanager
@@ -12,10 +11,10 @@ from typing import Any
 
 import click
 
-from narrowcast._cli.output import complain, error_text, families, print_json, print_table, say, size_text
+from narrowcast._cli.convert_report import print_report
+from narrowcast._cli.options import source_options
+from narrowcast._cli.output import complain, print_json
 from narrowcast._errors import BackendError
-
-_MOST_FILES = 8
 
 
 @click.command()
@@ -29,6 +28,18 @@ _MOST_FILES = 8
     "`narrowcast formats` lists them.",
 )
 @click.option(
+    "--for",
+    "runtime",
+    metavar="RUNTIME",
+    help="vllm, sglang, transformers or diffusers. Picks the layout, the activations and the layers that stay wide, "
+    "and refuses what that runtime would not load. With it, --to also takes fp8, fp4 and int4.",
+)
+@click.option(
+    "--activations",
+    metavar="none|dynamic",
+    help="Whether the runtime quantizes activations too. Default: as --for needs, or as in the source.",
+)
+@click.option(
     "--layout",
     metavar="L",
     help="compressed-tensors (the default, if it can hold the scheme), deepseek, gpt-oss or narrowcast.",
@@ -39,26 +50,45 @@ _MOST_FILES = 8
 @click.option("--block", metavar="ROWSxCOLUMNS", help="Another block size for the scheme, such as 1x64.")
 @click.option("--skip", metavar="GLOB", multiple=True, help="Leave the tensors with such names wide. Repeatable.")
 @click.option("--only", metavar="GLOB", multiple=True, help="Convert just the tensors with such names. Repeatable.")
+@click.option(
+    "--set",
+    "settings",
+    metavar="GLOB=TARGET",
+    multiple=True,
+    help="Give the tensors with such names another scheme, a wide format, or `keep`. Repeatable; the last match wins.",
+)
+@source_options
 @click.option("--threads", metavar="N", type=int, help="Threads for each shard. Default: all cores.")
 @click.option("--dask", metavar="ADDRESS", help="Run the shards on the Dask cluster with this scheduler.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing.")
-@click.option("--overwrite", is_flag=True, help="Replace DST once the new one is complete.")
+@click.option("--overwrite", is_flag=True, help="Replace the checkpoint in DST once the new one is complete.")
 @click.option("--json", is_flag=True, help="Print the report as JSON.")
-def convert(src: str, dst: str, block: str | None, dask: str | None, dry_run: bool, json: bool, **options: Any) -> None:
+def convert(
+    src: str,
+    dst: str,
+    block: str | None,
+    settings: tuple[str, ...],
+    dask: str | None,
+    dry_run: bool,
+    json: bool,
+    **options: Any,
+) -> None:
     """Convert a checkpoint to another format, scheme or layout.
 
-    SRC is a .safetensors file, a model folder or a Hugging Face model id. DST is a folder, or a .safetensors file if
-    SRC is one.
+    SRC is a .safetensors file, a model folder, a diffusers pipeline or a Hugging Face model id. DST is a folder, or a
+    .safetensors file if SRC is one.
     """
     from narrowcast._checkpoint.convert import conversion
 
     sides = None if block is None else _parse_block(block)
+    overrides = _parse_settings(settings)
     try:
         with ExitStack() as stack:
             report = conversion.convert(
                 src,
                 dst,
                 block=sides,
+                overrides=overrides,
                 executor=stack.enter_context(_cluster(dask)) if dask is not None and not dry_run else None,
                 dry_run=dry_run,
                 progress=stack.enter_context(_progress_bar()) if sys.stderr.isatty() else None,
@@ -70,13 +100,25 @@ def convert(src: str, dst: str, block: str | None, dask: str | None, dry_run: bo
     if json:
         print_json(report)
     else:
-        _print_report(report)
+        print_report(report, options["threads"])
 
 
 def _parse_block(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(-?\d+)[xX](-?\d+)", text)):
         raise ValueError(f"--block must be ROWSxCOLUMNS, such as 1x64 or 128x128, not {text!r}")
     return int(match[1]), int(match[2])
+
+
+def _parse_settings(settings: tuple[str, ...]) -> dict[str, str]:
+    overrides: dict[str, str] = {}
+    for setting in settings:
+        glob, _, target = setting.rpartition("=")
+        if not (glob and target):
+            raise ValueError(f"--set must be GLOB=TARGET, such as '*.down_proj.weight=fp8_channel', not {setting!r}")
+        # A glob that is given again counts from its last place.
+        overrides.pop(glob, None)
+        overrides[glob] = target
+    return overrides
 
 
 @contextmanager
@@ -138,53 +180,3 @@ def _progress_bar() -> Iterator[Callable[[float, float], None]]:
         yield advance
     finally:
         bar.stop()
-
-
-def _print_report(report: dict[str, Any]) -> None:
-    groups = defaultdict(list)
-    for tensor in report["tensors"].values():
-        groups[tensor["from"], tensor["to"], tensor["action"]].append(tensor)
-    rows = [
-        (
-            *key,
-            len(tensors),
-            *(size_text(sum(tensor[side] for tensor in tensors)) for side in ("source_bytes", "output_bytes")),
-            error_text(None if report["dry_run"] else max(tensor["relative_error"] or 0 for tensor in tensors)),
-        )
-        for key, tensors in sorted(groups.items(), key=lambda item: item[0][2] == "copy")
-    ]
-    print_table(("From", "To", "Action", "Tensors", "Before", "After", "Worst error"), rows, text_columns=3)
-    say()
-    if report["dry_run"]:
-        print_table(("Tensors", "Action", "To", "Count"), _plan_rows(report["tensors"]), text_columns=3)
-        say()
-    if report["left_wide"]:
-        say("Left wide:")
-        for reason in dict.fromkeys(report["left_wide"].values()):
-            for glob, names in families(name for name, why in report["left_wide"].items() if why == reason).items():
-                say(f"  {glob}{f' ({len(names)} tensors)' if len(names) > 1 else ''}: {reason}")
-    if report["left_out_files"]:
-        names = report["left_out_files"]
-        rest = f" and {len(names) - _MOST_FILES} more" if len(names) > _MOST_FILES else ""
-        say(f"Not copied: {', '.join(names[:_MOST_FILES])}{rest}")
-    layout = f" in the {report['layout']} layout" if report["layout"] else ""
-    sizes = f"{size_text(report['source_bytes'])} to {size_text(report['output_bytes'])}"
-    verb = "Would write" if report["dry_run"] else "Wrote"
-    say(f"{verb} {report['destination']}: {report['target']}{layout}, {sizes}")
-    if not report["dry_run"]:
-        speed = f"{size_text(report['source_bytes'] / report['seconds'])}/s"
-        pace = f"{report['reused_shards']} of {report['shards']} shards reused" if report["reused_shards"] else speed
-        say(f"Relative error {error_text(report['relative_error'])}, in {report['seconds']:.1f} s ({pace})")
-    for warning in report["warnings"]:
-        complain(warning, "warning")
-
-
-def _plan_rows(tensors: dict[str, dict[str, Any]]) -> list[tuple[str, str, str, int]]:
-    outcomes = defaultdict(list)
-    for name, tensor in tensors.items():
-        outcomes[tensor["action"], tensor["to"]].append(name)
-    return sorted(
-        (glob, *outcome, len(members))
-        for outcome, names in outcomes.items()
-        for glob, members in families(names).items()
-    )

@@ -19,5 +19,5 @@ def emit(language: str, format: tuple[str, ...], output: str) -> None:
     from narrowcast import _export
 
     text = _export.emit(language, list(format) or None)
-    with click.open_file(output, "w", encoding="utf-8") as file:
-        file.write(text)
+    with click.open_file(output, "wb") as file:
+        file.write(text.encode())

@@ -14,7 +14,7 @@ from narrowcast._schemes import Scheme
 @click.argument("name", required=False)
 def formats(name: str | None) -> None:
     """List the formats and schemes, one scheme, or one format's codes."""
-    from narrowcast._checkpoint.convert.target import TARGET_SCHEMES
+    from narrowcast._checkpoint.scheme_names import TARGET_SCHEMES
 
     if name and (scheme := TARGET_SCHEMES.get(name.lower())):
         _print_schemes({name.lower(): scheme})

@@ -5,14 +5,13 @@ from typing import Any
 
 import click
 
+from narrowcast._cli.options import source_options
 from narrowcast._cli.output import complain, families, print_json, print_table, say, size_text
 
 
 @click.command()
 @click.argument("src")
-@click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the Hub.")
-@click.option("--subfolder", metavar="DIR", help="Read the model in this folder of SRC.")
-@click.option("--variant", metavar="NAME", help="Read this variant of the weights, such as fp16.")
+@source_options
 @click.option("--json", is_flag=True, help="Print JSON, with every tensor.")
 def inspect(src: str, revision: str | None, subfolder: str | None, variant: str | None, json: bool) -> None:
     """Show a checkpoint's layout, formats, sizes and faults.

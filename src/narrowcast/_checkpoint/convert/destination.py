@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from narrowcast._checkpoint.convert.old_checkpoint import checkpoint_files
 from narrowcast._checkpoint.convert.swap import Swap
-from narrowcast._checkpoint.source import SUFFIX, PathLike, checked_path
+from narrowcast._checkpoint.location import PathLike, checked_path
+from narrowcast._checkpoint.weight_files import SUFFIX
 from narrowcast._errors import CheckpointError
 
 _INNER_STAGING = ".narrowcast.partial"

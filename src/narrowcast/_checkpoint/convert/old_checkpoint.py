@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from narrowcast._checkpoint.source import SUFFIX
+from narrowcast._checkpoint.weight_files import SUFFIX
 
 _PIPELINE_INDEX = "model_index.json"
 _LARGEST_JSON = 64_000_000

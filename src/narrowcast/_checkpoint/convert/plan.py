@@ -1,157 +1,135 @@
-"""Deciding, from headers alone, what becomes of every tensor and file."""
+"""Deciding, from headers alone, what becomes of every tensor and file of one model."""
 
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from narrowcast._checkpoint.checkpoint import Checkpoint
-from narrowcast._checkpoint.convert.choice import Chooser, matches
+from narrowcast._checkpoint.convert.calibration import carried_scales
+from narrowcast._checkpoint.convert.choice import Choice
+from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.shard import Shard
-from narrowcast._checkpoint.convert.target import Scaling, describe
 from narrowcast._checkpoint.convert.transfer import Transfer
-from narrowcast._checkpoint.layouts.base import Outcome, some
-from narrowcast._checkpoint.layouts.native import METADATA_KEY
-from narrowcast._checkpoint.models.model import DTYPE_KEYS, Model, Role, fused_group
-from narrowcast._checkpoint.source import QUANTIZATION_KEYS, SHARD_NUMBERS, config_sections
-from narrowcast._checkpoint.tensors import ORIGINS_KEY, origins_metadata
-from narrowcast._formats import E4M3, E4M3FNUZ, Format, is_wide
+from narrowcast._checkpoint.layouts.base import WritableLayout
+from narrowcast._checkpoint.markers import QUANTIZATION_KEYS, config_sections, remove_markers, without_markers
+from narrowcast._checkpoint.models.model import DTYPE_KEYS, Kind
+from narrowcast._checkpoint.runtimes.hugging_face import needs_dequantize
+from narrowcast._checkpoint.side_files import MISTRAL_CONFIG_FILE
+from narrowcast._checkpoint.tensors import origins_metadata
+from narrowcast._checkpoint.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX
+from narrowcast._formats import Format, is_wide
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    checkpoint: Checkpoint
-    target: Format | Scaling
-    shards: list[Shard] = field(default_factory=list)
-    documents: dict[str, Any] = field(default_factory=dict)
-    """The JSON files to write, by name."""
-    copied_files: list[str] = field(default_factory=list)
-    left_out_files: list[str] = field(default_factory=list)
-    left_wide: dict[str, str] = field(default_factory=dict)
-    """The reason, for each tensor that was chosen and could not be converted."""
-    warnings: list[str] = field(default_factory=list)
+    component: Component
+    choice: Choice
+    transfers: list[Transfer]
+    """Those of the choice, and those of the scales for activations."""
+    shards: list[Shard]
+    documents: dict[str, Any]
+    """The JSON files to write. These names, and the shards', are paths within DST."""
+    new_format: Format | None
+    """The config's dtype, if it changes."""
 
 
-def make_plan(
-    checkpoint: Checkpoint, target: Format | Scaling, skip: Sequence[str], only: Sequence[str], *, to_file: bool
-) -> Plan:
-    plan, source = Plan(checkpoint, target), checkpoint.source
-    model = Model(source.config, checkpoint.tensors)
-    chooser = Chooser(target, model, skip, only)
-    transfers, plan.left_wide = chooser.transfers(checkpoint), chooser.left_wide
-    quantization = _describe_layout(plan, model, transfers)
-    plan.warnings += _general_warnings(plan, [*skip, *only])
-    plan.shards = _shards(plan, transfers, quantization if to_file else None)
-    if not to_file:
+def make_plan(component: Component, choice: Choice) -> Plan:
+    source, outcome = component.source, choice.outcome
+    layout = choice.recipe.layout if outcome.groups else None
+    transfers, quantization = choice.transfers, None
+    if layout:
+        quantization = _quantization(choice, layout)
+        scales = carried_scales(component.checkpoint, layout, outcome.groups, has_attention=bool(outcome.attention))
+        transfers = [*transfers, *scales]
+    shards = _shards(component, transfers, layout, quantization if outcome.is_lone_file else None)
+    new_format = None if outcome.is_lone_file else _new_format(choice, layout)
+    documents = {}
+    if not outcome.is_lone_file:
         if source.config is not None or quantization:
-            plan.documents["config.json"] = _config(source.config or {}, _new_format(plan, model), quantization)
-        if source.index_name or len(plan.shards) > 1:
-            plan.documents[source.index_name or "model.safetensors.index.json"] = _index(plan.shards)
-        plan.copied_files, plan.left_out_files = source.other_files()
-    return plan
+            documents[source.config_name] = _config(source.config or {}, new_format, quantization, outcome.model.kind)
+        if source.index_name or len(shards) > 1:
+            index_name = source.output_name(source.index_name) if source.index_name else _stem(component) + INDEX_SUFFIX
+            documents[index_name] = _index(shards, component.prefix)
+    documents = {component.prefix + name: document for name, document in documents.items()}
+    return Plan(component, choice, transfers, shards, documents, new_format)
 
 
-def _describe_layout(plan: Plan, model: Model, transfers: list[Transfer]) -> dict[str, Any] | None:
-    """The output's quantization_config. Adds the warnings that go with it."""
-    if not isinstance(plan.target, Scaling):
-        return None
-    layout = plan.target.layout
-    scaled = [transfer for transfer in transfers if transfer.target.scheme]
-    wide = [transfer.target for transfer in transfers if not transfer.target.scheme]
-    outcome = Outcome(plan.target.scheme, model, [transfer.target for transfer in scaled], wide)
-    plan.warnings += _scaling_warnings(model, scaled)
-    plan.warnings += layout.caveats(outcome)
-    return {"quant_method": layout.quant_method, **layout.config(outcome)}
+def _quantization(choice: Choice, layout: WritableLayout) -> dict[str, Any]:
+    quantization = {"quant_method": layout.quant_method, **layout.config(choice.outcome)}
+    if sets_dequantize(choice):
+        quantization["dequantize"] = True
+    return quantization
 
 
-def _scaling_warnings(model: Model, scaled: list[Transfer]) -> Iterator[str]:
-    stacks = [transfer for transfer in scaled if model.role(transfer.source) == Role.EXPERTS]
-    if unknown := [t for t in stacks if t.action == "quantize" and model.is_transposed(t.source) is None]:
-        order = "(expert, inputs, outputs)" if unknown[0].target.transposed else "(expert, outputs, inputs)"
-        yield (
-            f"the axis order of {some([t.source.name for t in unknown])} cannot be known from the shapes or the "
-            f"config, and was taken as {order}"
-        )
-    scales = defaultdict(set)
-    for transfer in scaled:
-        if transfer.action == "keep codes":
-            scales[fused_group(transfer.source.name)].add(transfer.source.pieces[0].read_tensor_scale(0))
-    if split := [parent for (parent, _), values in scales.items() if len(values) > 1]:
-        yield (
-            f"the fused layers in {some(split)} have different tensor scales in the source, and keep them; "
-            "engines that fuse them need one: convert to bf16, and then back"
-        )
+def sets_dequantize(choice: Choice) -> bool:
+    """Whether the config itself tells transformers to decode while loading.
+
+    Then pipelines, sentence-transformers and diffusers can load the model too, with no argument passed through them.
+    """
+    runtime = choice.recipe.request.runtime
+    return not (runtime and runtime.is_engine) and needs_dequantize(choice.outcome)
 
 
-def _general_warnings(plan: Plan, globs: list[str]) -> Iterator[str]:
-    checkpoint = plan.checkpoint
-    for glob in globs:
-        if not any(matches(name, [glob]) for name in checkpoint.tensors):
-            yield f"{glob} matches no tensor (a glob must match a whole name)"
-    if checkpoint.calibration:
-        names = [entry.name for entry in checkpoint.calibration]
-        yield f"the output describes weights only, so activation and KV cache scales are dropped: {some(names)}"
-    scaled = next((tensor for tensor in checkpoint.tensors.values() if tensor.scheme and tensor.format == E4M3), None)
-    if plan.target == E4M3FNUZ and scaled and (name := describe(E4M3, scaled.scheme)).startswith("fp8_"):
-        yield f"e4m3fnuz is a plain cast that drops the scales; --to {name}_fnuz keeps the codes and doubles the scales"
+def _stem(component: Component) -> str:
+    """What the model's loaders expect the names of its weights to start with."""
+    if component.source.config_name == MISTRAL_CONFIG_FILE:
+        return MISTRAL_STEM
+    return "diffusion_pytorch_model" if component.model.kind == Kind.DIFFUSERS else "model"
 
 
-def _shards(plan: Plan, transfers: list[Transfer], embedded: dict[str, Any] | None) -> list[Shard]:
+def _shards(
+    component: Component, transfers: list[Transfer], layout: WritableLayout | None, embedded: dict[str, Any] | None
+) -> list[Shard]:
     """One for each source shard that holds any tensor's data. Scales follow their weight."""
-    source, by_path = plan.checkpoint.source, defaultdict(list)
+    source, by_path = component.source, defaultdict(list)
     for transfer in transfers:
         by_path[transfer.source.pieces[0].data.path].append(transfer)
     headers = {name: header for name, header in source.shards.items() if header.path in by_path}
     shards = []
     for number, (name, header) in enumerate(headers.items(), 1):
+        name = source.output_name(name)
         if source.path.is_file():
-            name = "model.safetensors"
+            name = _stem(component) + SUFFIX
         elif len(headers) < len(source.shards) and all(map(SHARD_NUMBERS.search, headers)):
             name = SHARD_NUMBERS.sub(f"-{number:05}-of-{len(headers):05}", name)
-        ours = (METADATA_KEY, ORIGINS_KEY, QUANTIZATION_KEYS[0])
-        metadata = {"format": "pt"} | {key: value for key, value in header.metadata.items() if key not in ours}
-        if isinstance(plan.target, Scaling):
+        metadata = {"format": "pt"} | without_markers(header.metadata)
+        if layout:
             scaled = [transfer.target for transfer in by_path[header.path] if transfer.target.scheme]
             metadata |= origins_metadata(scaled)
-            metadata |= plan.target.layout.metadata([piece for tensor in scaled for piece in tensor.pieces])
+            metadata |= layout.metadata([piece for tensor in scaled for piece in tensor.pieces])
         if embedded:
             metadata[QUANTIZATION_KEYS[0]] = json.dumps(embedded)
-        shards.append(Shard(name, by_path[header.path], metadata))
+        shards.append(Shard(component.prefix + name, by_path[header.path], metadata))
     return shards
 
 
-def _new_format(plan: Plan, model: Model) -> Format | None:
-    """The config's dtype, if it changes. Adds the warning that goes with it."""
-    target = plan.target
-    if isinstance(target, Format):
-        return target if is_wide(target) else None
-    needed = target.layout.needed_format(target.scheme)
-    if needed is None or needed == model.format or not model.is_for_transformers:
-        return None
-    plan.warnings.append(
-        f"the config's dtype becomes {needed.name}, since transformers cannot run this scheme in {model.format.name}; "
-        "wide tensors are stored as they were"
-    )
-    return needed
+def _new_format(choice: Choice, layout: WritableLayout | None) -> Format | None:
+    model, target = choice.outcome.model, choice.recipe.target
+    if layout and model.kind == Kind.TRANSFORMERS:
+        for group in choice.outcome.groups:
+            if needed := layout.needed_format(group.scheme):
+                return needed if needed != model.format or isinstance(target, Format) else None
+    return target if isinstance(target, Format) and is_wide(target) and choice.converted else None
 
 
-def _config(config: dict[str, Any], format: Format | None, quantization: dict[str, Any] | None) -> dict[str, Any]:
+def _config(
+    config: dict[str, Any], format: Format | None, quantization: dict[str, Any] | None, kind: Kind
+) -> dict[str, Any]:
     config = copy.deepcopy(config)
-    sections = config_sections(config)
-    for section in sections:
-        for key in QUANTIZATION_KEYS:
-            section.pop(key, None)
+    remove_markers(config)
     if format:
-        named = [(section, key) for section in sections for key in DTYPE_KEYS if key in section]
-        for section, key in named if any(key in config for key in DTYPE_KEYS) else [*named, (config, "dtype")]:
+        named = [(section, key) for section in config_sections(config) for key in DTYPE_KEYS if key in section]
+        # The configs of diffusers and Mistral have no such setting, and diffusers warns of any that it does not know.
+        if kind not in (Kind.DIFFUSERS, Kind.MISTRAL) and not any(key in config for key in DTYPE_KEYS):
+            named.append((config, "dtype"))
+        for section, key in named:
             section[key] = format.name
     return {**config, QUANTIZATION_KEYS[0]: quantization} if quantization else config
 
 
-def _index(shards: list[Shard]) -> dict[str, Any]:
-    entries = [(entry, shard.name) for shard in shards for entry in shard.entries]
+def _index(shards: list[Shard], prefix: str) -> dict[str, Any]:
+    entries = [(entry, shard.name.removeprefix(prefix)) for shard in shards for entry in shard.entries]
     return {
         "metadata": {"total_size": sum(entry.nbytes for entry, _ in entries)},
         "weight_map": dict(sorted((entry.name, name) for entry, name in entries)),

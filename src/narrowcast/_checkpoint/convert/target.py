@@ -1,89 +1,56 @@
-"""What the user asked for: a format, or a scheme with its layout and rule."""
+"""What `--to` and `--set` name: a format, a scheme, or a kind of scheme that a runtime settles."""
 
-import functools
-from dataclasses import dataclass
+from typing import TypeAlias
 
-from narrowcast._api.arguments import one_of
 from narrowcast._checkpoint.header import FORMAT_DTYPES
 from narrowcast._checkpoint.layouts import WRITABLE
-from narrowcast._checkpoint.layouts.base import WritableLayout
-from narrowcast._formats import (
-    ALIASES,
-    BFLOAT16,
-    E4M3,
-    E4M3FNUZ,
-    E8M0,
-    Format,
-    FormatLike,
-    built_in_name,
-    get_format,
-    is_wide,
-)
-from narrowcast._schemes import SCHEMES, Scheme, rules_for
+from narrowcast._checkpoint.scheme_names import TARGET_SCHEMES, describe, family_of
+from narrowcast._formats import ALIASES, BFLOAT16, Format, FormatLike, built_in_name, get_format
+from narrowcast._schemes import Scheme, get_scheme
 
-TARGET_SCHEMES = {
-    **SCHEMES,
-    "fp8_block_ue8m0": Scheme(E4M3, (128, 128), E8M0),
-    **{
-        f"{name}_fnuz": Scheme(E4M3FNUZ, scheme.block, scheme.scale)
-        for name, scheme in SCHEMES.items()
-        if name.startswith("fp8_")
-    },
-}
+Target: TypeAlias = Format | Scheme
+
+KINDS = {"fp8": "fp8_channel", "fp4": "nvfp4", "int4": "int4_group"}
+"""The kinds of scheme that `--for` settles, and the scheme to recommend without it."""
+
 _FORMAT_NAMES = [(*ALIASES[format.name], format.name)[0] for format in FORMAT_DTYPES]
 
 
-@dataclass(frozen=True)
-class Scaling:
-    scheme: Scheme
-    layout: WritableLayout
-    rule: str
-
-
-@functools.lru_cache(256)
-def describe(format: Format, scheme: Scheme | None = None) -> str:
-    """The nearest name that `--to` takes, and a scheme's differences from it."""
-    if not scheme:
-        return format.name
-    family = {
-        name: known
-        for name, known in TARGET_SCHEMES.items()
-        if (known.element, known.two_level) == (scheme.element, scheme.two_level)
-        and (known.scale == scheme.scale or (is_wide(known.scale) and is_wide(scheme.scale)))
-    }
-    if name := next((name for name, known in family.items() if known.block == scheme.block), None):
-        return name
-    block = "x".join(map(str, scheme.block)) if scheme.block else "whole"
-    return f"{scheme.element.name} {block} blocks, {scheme.scale.name} scales{', two-level' * scheme.two_level}"
-
-
-def layouts_for(scheme: Scheme) -> list[str]:
-    """The layouts that can hold a scheme, the default first."""
-    return [name for name, layout in WRITABLE.items() if layout.adapt(scheme, BFLOAT16)]
-
-
-def parse_target(
-    to: Scheme | FormatLike, layout: str | None, rule: str | None, block: tuple[int, int] | None
-) -> Format | Scaling:
-    scheme = TARGET_SCHEMES.get(to.lower()) if isinstance(to, str) else to
-    if not isinstance(scheme, Scheme):
-        format = _storable_format(to)
-        for option, value in (("layout", layout), ("rule", rule), ("block", block)):
-            if value is not None:
-                raise ValueError(f"{option} applies only to a scheme, and {format.name} is a format with no scales")
-        return format
-    if block is not None:
-        scheme = Scheme(scheme.element, block, scheme.scale, two_level=scheme.two_level)
-    rule = "best" if rule is None else one_of("rule", rule, rules_for(scheme), " for this scheme")
-    able = layouts_for(scheme)
-    if layout is None:
-        layout = able[0]
-    elif one_of("layout", layout, tuple(WRITABLE)) not in able:
+def parse_target(to: Scheme | FormatLike) -> Target:
+    if isinstance(to, str) and to.lower() in KINDS:
         raise ValueError(
-            f"the {layout} layout holds {WRITABLE[layout].holds}; "
-            f"for {describe(scheme.element, scheme)}, use {' or '.join(able)}"
+            f"safetensors has no dtype for {to.lower()}, which names a kind of scheme: "
+            f"use one such as {KINDS[to.lower()]}, or add --for RUNTIME to have one chosen"
         )
-    return Scaling(scheme, WRITABLE[layout], rule)
+    scheme = TARGET_SCHEMES.get(to.lower()) if isinstance(to, str) else to
+    return get_scheme(scheme) if isinstance(scheme, Scheme) else _storable_format(to)
+
+
+def with_block(scheme: Scheme, block: tuple[int, int] | None) -> Scheme:
+    return scheme if block is None else Scheme(scheme.element, block, scheme.scale, two_level=scheme.two_level)
+
+
+def name_of(target: Target) -> str:
+    return describe(target.element, target) if isinstance(target, Scheme) else target.name
+
+
+def target_options(target: Target) -> list[str]:
+    """The command-line options that ask for a target."""
+    if isinstance(target, Format):
+        return ["--to", (*ALIASES.get(target.name, ()), target.name)[0]]
+    family = family_of(target)
+    if name_of(target) in TARGET_SCHEMES or family not in TARGET_SCHEMES or not target.block:
+        return ["--to", name_of(target)]
+    return ["--to", family, "--block", "x".join(map(str, target.block))]
+
+
+def layouts_for(*schemes: Scheme) -> list[str]:
+    """The layouts that can hold all the schemes in one checkpoint, the default first."""
+    return [
+        name
+        for name, layout in WRITABLE.items()
+        if all(layout.adapt(scheme, BFLOAT16) for scheme in schemes) and (layout.mixes_schemes or len(set(schemes)) < 2)
+    ]
 
 
 def _storable_format(to: FormatLike) -> Format:

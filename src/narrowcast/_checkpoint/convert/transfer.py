@@ -19,9 +19,10 @@ from narrowcast._checkpoint.tensors import Tensor, flattened, transpose, whole
 from narrowcast._checkpoint.windows import MOST_VALUES, Window, areas, is_oversized, windows
 from narrowcast._codecs.scales import LEAST_TENSOR_SCALE
 from narrowcast._formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_wide
+from narrowcast._kernels.planning import searches
 from narrowcast._schemes import Scheme
 
-Action: TypeAlias = Literal["copy", "cast", "quantize", "keep codes"]
+Action: TypeAlias = Literal["copy", "cast", "quantize", "keep codes", "invert"]
 
 MaximumKey: TypeAlias = tuple[str, int] | tuple[str, int, int, int]
 """A tensor's name and one of its matrices, and for an oversized block its first row and column."""
@@ -66,6 +67,11 @@ class Transfer:
         """Whether its scales need maxima that were found in an earlier pass."""
         return self.action == "quantize" and is_oversized(self.target.pieces[0].sides)
 
+    @property
+    def is_searched(self) -> bool:
+        """Whether `best` searches for its scales. Large blocks get the default rule's."""
+        return self.rule == "best" and self.scheme is not None and searches(self.scheme, self.target.pieces[0].grid[1:])
+
     def block_key(self, window: Window) -> MaximumKey:
         """Names the oversized block that holds the window."""
         piece, local = self.target.locate(window)
@@ -78,6 +84,9 @@ class Transfer:
             piece.write_data(writer, local, self.values(window))
             return Difference()
         values = self.values(window)
+        if self.action == "invert":
+            piece.write_data(writer, local, np.float32(1) / cast(values, FLOAT32))
+            return Difference()
         if self.action == "cast":
             data, result = _cast(values, piece)
             piece.write_data(writer, local, data)

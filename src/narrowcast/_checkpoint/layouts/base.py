@@ -3,11 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from narrowcast._checkpoint.activations import FP8_KV_CACHE, WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry
-from narrowcast._checkpoint.models.model import Model, Role, module_of
+from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors import Tensor, swapped
@@ -18,50 +20,9 @@ Block = tuple[int, int] | None
 
 WIDE_SCALES = (BFLOAT16, FLOAT16, FLOAT32)
 
-# Output heads that a loader may create with no tensor in the checkpoint, tied or untrained.
-_IMPLIED_MODULES = (
-    *("lm_head", "lm_head.decoder", "predictions.decoder", "generator_lm_head", "vocab_projector", "proj_out"),
-    *("embed_out", "output_projection", "classifier", "score", "pooler.dense", "decoder"),
-)
-
 
 class UnfitError(Exception):
     """A layout cannot hold a tensor, which stays wide. The message is the reason, for the report."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a conversion to a scheme will write, for the config to describe."""
-
-    scheme: Scheme
-    model: Model
-    scaled: Sequence[Tensor]
-    wide: Sequence[Tensor]
-
-    @property
-    def wide_modules(self) -> list[str]:
-        """Every module that a loader might take for a scaled linear layer, and must not."""
-        return [
-            module_of(tensor.name)
-            for tensor in self.wide
-            if len(tensor.shape) == 2 and tensor.name.endswith(".weight") and tensor.format
-        ]
-
-    @property
-    def implied_modules(self) -> list[str]:
-        """The endings of module names that may be missing from the checkpoint, and that no scaled module has."""
-        names = [module_of(tensor.name) for tensor in self.scaled]
-        # Some loaders match these against the start of a name too, and `decoder` is half of many models.
-        return [
-            ending
-            for ending in _IMPLIED_MODULES
-            if not any(name.endswith(ending) or f".{ending}" in f".{name}" for name in names)
-        ]
-
-    @property
-    def wide_stacks(self) -> list[str]:
-        """The modules whose stacked experts stay wide."""
-        return [tensor.name.rpartition(".")[0] for tensor in self.wide if self.model.role(tensor) == Role.EXPERTS]
 
 
 class Layout(ABC):
@@ -82,28 +43,40 @@ class Layout(ABC):
     def read(self, source: Source) -> Iterator[Tensor]:
         """Each scaled tensor, with one piece. Raises CheckpointError rather than guess."""
 
+    def activations(self, source: Source, tensors: Sequence[Tensor]) -> list[Activations]:
+        """What the source declares for each of its scaled tensors."""
+        return [WEIGHT_ONLY] * len(tensors)
+
+    def attention(self, source: Source) -> Attention:
+        """What the source declares for its KV cache."""
+        return Attention()
+
 
 class WritableLayout(Layout):
     holds: str
     """The schemes that it can hold, in words."""
-    divides = False
-    """Whether it stores a tensor scale as a divisor."""
+    mixes_schemes = False
+    """Whether one checkpoint can have several schemes, or several settings for activations."""
+    cuts_experts = False
+    """Whether it stores each expert as a linear module of its own."""
+    holds_attention = False
+    """Whether its config can describe a quantized KV cache."""
 
     @abstractmethod
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
         """The scheme with the scale format in which this layout chooses scales, or None if it cannot hold it."""
 
     @abstractmethod
-    def arrange(self, tensor: Tensor, scheme: Scheme, model: Model) -> Tensor:
+    def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         """How the tensor would be stored. Raises UnfitError."""
 
     @abstractmethod
     def config(self, outcome: Outcome) -> dict[str, Any]:
         """The quantization_config, without its quant_method."""
 
-    def loads_experts(self, model: Model) -> bool:
-        """Whether transformers finds this model's stacked experts once they are in this layout."""
-        return True
+    def declared(self, scheme: Scheme, wanted: Activations) -> Activations:
+        """What its config would say of such weights' activations: `wanted`, if it can say that."""
+        return WEIGHT_ONLY
 
     def needed_format(self, scheme: Scheme) -> Format | None:
         """The one wide format in which transformers can run a model with such weights, if there is only one."""
@@ -112,10 +85,6 @@ class WritableLayout(Layout):
     def metadata(self, pieces: Sequence[Storage]) -> dict[str, str]:
         """Header metadata for a file that holds these scaled pieces."""
         return {}
-
-    def caveats(self, outcome: Outcome) -> Iterator[str]:
-        """Known faults of loaders that this output would meet."""
-        return iter(())
 
 
 def new_storage(name: str, shape: tuple[int, ...], scheme: Scheme, data: Entry, scales_name: str) -> Storage:
@@ -142,28 +111,17 @@ def linear_pieces(tensor: Tensor, model: Model) -> tuple[list[str], tuple[int, .
     return [tensor.name], shape, False
 
 
-def stack_caveats(layout: WritableLayout, outcome: Outcome) -> Iterator[str]:
-    """The warning for experts that `linear_pieces` could not cut up, or that transformers will not join again."""
-    stacks = [tensor for tensor in outcome.scaled if outcome.model.role(tensor) == Role.EXPERTS]
-    if lost := [t.name for t in stacks if len(t.pieces[0].shape) == 3 or not layout.loads_experts(outcome.model)]:
-        yield f"transformers 5.27 cannot load the experts in {some(lost)} from the {layout.name} layout"
-
-
-def some(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def with_partial_blocks(tensors: Sequence[Tensor]) -> list[str]:
-    pieces = (tensor.pieces[0] for tensor in tensors)
-    return [p.name for p in pieces if any(size % side for size, side in zip(p.grid[1:], p.sides, strict=True))]
-
-
 def check_whole_groups(shape: tuple[int, ...], scheme: Scheme) -> None:
     if scheme.block and scheme.block[0] == 1 and scheme.block[1] > 0 and shape[-1] % scheme.block[1]:
         fitting = math.gcd(shape[-1], scheme.block[1])
         # Microscaled groups have one size only.
         hint = f" (--block 1x{fitting} would fit)" if fitting >= 16 and scheme.scale in WIDE_SCALES else ""
         raise UnfitError(f"its width, {shape[-1]}, is no multiple of the group size, {scheme.block[1]}{hint}")
+
+
+def stored_kv_cache(source: Source) -> Attention:
+    """An FP8 cache, if the source has its scales. Only some writers say so in the config; engines go by the tensors."""
+    return FP8_KV_CACHE if any(name.endswith((".k_scale", ".kv_scale")) for name in source.entries) else Attention()
 
 
 def companion(source: Source, data: Entry, *names: str) -> Entry:

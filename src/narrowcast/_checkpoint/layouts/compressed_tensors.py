@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from narrowcast._checkpoint.activations import WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry
 from narrowcast._checkpoint.layouts.base import (
     WIDE_SCALES,
     Block,
-    Outcome,
     WritableLayout,
     check_whole_groups,
     companion,
@@ -17,28 +17,21 @@ from narrowcast._checkpoint.layouts.base import (
     linear_pieces,
     new_storage,
     read_storage,
-    some,
-    stack_caveats,
     unpacked_shape,
-    with_partial_blocks,
     with_tensor_scale,
 )
-from narrowcast._checkpoint.models.model import Model, Role, module_of
+from narrowcast._checkpoint.layouts.compressed_tensors_config import MICROSCALED, format_of, quantization_config
+from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.streams import read_whole
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import BFLOAT16, E2M1, E2M3, E4M3, E8M0, INT8, Format, IntFormat
-from narrowcast._schemes import SCHEMES, Scheme, data_shape
+from narrowcast._formats import BFLOAT16, E2M1, E2M3, E4M3, INT8, Format, IntFormat
+from narrowcast._schemes import Scheme, data_shape
 
-_MICROSCALED = {
-    SCHEMES["nvfp4"]: "nvfp4-pack-quantized",
-    SCHEMES["mxfp4"]: "mxfp4-pack-quantized",
-    SCHEMES["mxfp6_e2m3"]: "mxfp6-pack-quantized",
-    SCHEMES["mxfp8"]: "mxfp8-quantized",
-}
 _READABLE_FORMATS = (
-    *_MICROSCALED.values(),
+    *MICROSCALED.values(),
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense", None),
 )
 
@@ -51,32 +44,41 @@ class _Group(NamedTuple):
     is_float: bool
     symmetric: bool
     block: Block
+    activations: Activations
 
     def names(self, module: str) -> bool:
         return any(target.match(module) for target in self.targets)
+
+    def holds(self, element: Format) -> bool:
+        return self.bits == element.bits and self.is_float != isinstance(element, IntFormat)
 
 
 class CompressedTensors(WritableLayout):
     name = quant_method = "compressed-tensors"
     part_suffixes = (".weight_packed", "weight_scale", ".weight_global_scale", ".weight_zero_point", ".weight_shape")
     holds = "nvfp4, mxfp4, mxfp6_e2m3, mxfp8, and E4M3 or integers with float scales"
-    divides = True
+    mixes_schemes = cuts_experts = holds_attention = True
 
     def read(self, source: Source) -> Iterator[Tensor]:
-        try:
-            groups = _groups(source)
-        except (AttributeError, TypeError, KeyError, re.error) as error:
-            raise source.fault(f"has a compressed-tensors config that cannot be understood: {error!r}") from None
+        groups = _groups(source)
         for name, entry in source.entries.items():
             module, _, last = name.rpartition(".")
             if last == "weight_packed" or (last == "weight" and f"{name}_scale" in source.entries):
-                ordered = sorted(groups, key=lambda group: not group.names(module)) if len(groups) > 1 else groups
-                storage = _read(source, module, entry, ordered)
+                storage = _read(source, module, entry, _likeliest_first(groups, module))
                 is_stack = len(storage.shape) == 3 and module.endswith("_proj")
                 yield Tensor(module if is_stack else storage.name, storage.shape, (storage,))
 
+    def activations(self, source: Source, tensors: Sequence[Tensor]) -> list[Activations]:
+        groups = _groups(source)
+        return [_activations_of(tensor.pieces[0], groups) for tensor in tensors]
+
+    def attention(self, source: Source) -> Attention:
+        kv_cache = source.quantization.get("kv_cache_scheme")
+        groups = tuple(group for group in _listed_groups(source) if not group.get("weights"))
+        return Attention(kv_cache if isinstance(kv_cache, dict) else None, groups)
+
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
-        if scheme in _MICROSCALED:
+        if scheme in MICROSCALED:
             return scheme
         element, (rows, columns) = scheme.element, scheme.block or (1, -1)
         is_fp8 = element == E4M3 and (rows == 1 or min(rows, columns) > 0)
@@ -86,68 +88,57 @@ class CompressedTensors(WritableLayout):
         # Loaders round scales to the model's dtype, so the codes must be chosen for scales so rounded.
         return shared_scheme(element, scheme.block, model_format)
 
-    def arrange(self, tensor: Tensor, scheme: Scheme, model: Model) -> Tensor:
+    def declared(self, scheme: Scheme, wanted: Activations) -> Activations:
+        return wanted
+
+    def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         names, shape, transposed = linear_pieces(tensor, model)
         check_whole_groups(shape, scheme)
-        pieces = tuple(_store(module_of(name), shape, scheme) for name in names)
+        in_words = format_of(scheme, activations) == "pack-quantized"
+        pieces = tuple(_store(module_of(name), shape, scheme, in_words) for name in names)
         return Tensor(tensor.name, tensor.shape, pieces, transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:
-        scheme = outcome.scheme
-        is_integer = isinstance(scheme.element, IntFormat)
-        format = _MICROSCALED.get(scheme, "pack-quantized" if is_integer else "float-quantized")
-        weights = {
-            "num_bits": scheme.element.bits,
-            "type": "int" if is_integer else "float",
-            "symmetric": True,
-            "dynamic": False,
-            **_strategy(scheme),
-        }
-        if scheme in _MICROSCALED:
-            weights["scale_dtype"] = "torch.uint8" if scheme.scale == E8M0 else "torch.float8_e4m3fn"
-        embeddings = [module_of(t.name) for t in outcome.scaled if outcome.model.role(t) == Role.EMBEDDING]
-        group = {"targets": ["Linear", *embeddings], "format": format, "weights": weights}
-        return {
-            "format": format,
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": {**group, "input_activations": None, "output_activations": None}},
-            "ignore": _ignored(outcome),
-            "kv_cache_scheme": None,
-        }
-
-    def loads_experts(self, model: Model) -> bool:
-        return not model.loads_only_stacked_experts
+        return quantization_config(outcome)
 
     def needed_format(self, scheme: Scheme) -> Format | None:
-        return BFLOAT16 if scheme in _MICROSCALED else None
-
-    def caveats(self, outcome: Outcome) -> Iterator[str]:
-        yield from stack_caveats(self, outcome)
-        scheme, model = outcome.scheme, outcome.model
-        is_packed, experts = scheme.element != E4M3, _experts(outcome.scaled)
-        has_embeddings = any(model.role(tensor) == Role.EMBEDDING for tensor in outcome.scaled)
-        if is_packed and (has_embeddings or model.touches_weights_on_load):
-            yield "transformers 5.27 loads this only with quantization_config=CompressedTensorsConfig(dequantize=True)"
-        if (is_packed or model.has_expert_modules) and self.loads_experts(model) and (wide := _experts(outcome.wide)):
-            yield f"transformers 5.27 cannot load wide experts beside these weights: {some([t.name for t in wide])}"
-        if experts and not model.has_expert_modules:
-            if scheme.two_level:
-                yield "transformers 5.27 loads NVFP4 experts without their global scale: wrong values, and no error"
-            elif scheme == SCHEMES["mxfp8"] or with_partial_blocks(experts):
-                yield "transformers 5.27 cannot load experts in MXFP8, or with partial tiles, from this layout"
+        return BFLOAT16 if scheme in MICROSCALED else None
 
 
-def _experts(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [t for t in tensors if ".experts." in t.name and len(t.shape) > 1 and not t.name.endswith("bias")]
+def _likeliest_first(groups: list[_Group], module: str) -> list[_Group]:
+    """The groups that name the module, then those for all linear layers, then the rest."""
+    if len(groups) == 1:
+        return groups
+    return sorted(groups, key=lambda group: (not group.names(module), not group.names("Linear")))
+
+
+def _activations_of(storage: Storage, groups: list[_Group]) -> Activations:
+    assert storage.scheme
+    element = storage.scheme.element
+    for group in _likeliest_first(groups, module_of(storage.name)):
+        if group.holds(element) and group.block == storage.scheme.block:
+            return group.activations
+    return WEIGHT_ONLY
+
+
+def _listed_groups(source: Source) -> list[dict[str, Any]]:
+    return [group for group in (source.quantization.get("config_groups") or {}).values() if isinstance(group, dict)]
 
 
 def _groups(source: Source) -> list[_Group]:
+    try:
+        return _parse_groups(source)
+    except (AttributeError, TypeError, KeyError, re.error) as error:
+        raise source.fault(f"has a compressed-tensors config that cannot be understood: {error!r}") from None
+
+
+def _parse_groups(source: Source) -> list[_Group]:
     config = source.quantization
     if (config.get("transform_config") or {}).get("config_groups"):
         raise source.fault("has rotations (a transform_config), which cannot be read")
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise source.fault(f"has weights in the sparse format {sparsity}, which cannot be read")
-    listed = [group for group in (config.get("config_groups") or {}).values() if isinstance(group, dict)]
+    listed = _listed_groups(source)
     for format in (config.get("format"), *(group.get("format") for group in listed)):
         if format not in _READABLE_FORMATS:
             raise source.fault(f"has weights in the compressed-tensors format {format}, which cannot be read")
@@ -161,7 +152,9 @@ def _groups(source: Source) -> list[_Group]:
             bits, symmetric = weights.get("num_bits", 8), weights.get("symmetric", True)
             targets = [text[3:] if text.startswith("re:") else f"{re.escape(text)}$" for text in group["targets"]]
             patterns = [re.compile(target) for target in targets]
-            groups.append(_Group(patterns, bits, kind == "float", symmetric, _block(weights, source)))
+            inputs, outputs = ({**(group.get(f"{side}_activations") or {})} or None for side in ("input", "output"))
+            block = _block(weights, source)
+            groups.append(_Group(patterns, bits, kind == "float", symmetric, block, Activations(inputs, outputs)))
     return groups
 
 
@@ -178,10 +171,7 @@ def _block(weights: dict[str, Any], source: Source) -> Block:
 def _read(source: Source, module: str, data: Entry, groups: list[_Group]) -> Storage:
     scales = companion(source, data, f"{module}.weight_scale")
     element, shape, stored_shape = _elements(source, module, data, scales, groups)
-    is_float = not isinstance(element, IntFormat)
-    if groups and not (
-        groups := [group for group in groups if (group.bits, group.is_float) == (element.bits, is_float)]
-    ):
+    if groups and not (groups := [group for group in groups if group.holds(element)]):
         raise data.fault(f"seems to hold {element.name}, which no group in the quantization_config describes")
     blocks = [group.block for group in groups] or _undeclared_blocks(shape, scales)
     storage = read_storage(f"{module}.weight", shape, data, element, scales, blocks)
@@ -234,9 +224,9 @@ def _undeclared_blocks(shape: tuple[int, ...], scales: Entry) -> list[Block]:
     return [None, (1, -1), *(groups if is_rows else ()), (128, 128)]
 
 
-def _store(module: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:
-    element, is_integer = scheme.element, isinstance(scheme.element, IntFormat)
-    if is_integer:
+def _store(module: str, shape: tuple[int, ...], scheme: Scheme, in_words: bool) -> Storage:
+    element = scheme.element
+    if in_words:
         data = Entry(f"{module}.weight_packed", "I32", (*shape[:-1], -(-shape[-1] * element.bits // 32)))
     elif element.bits == 8:
         data = Entry(f"{module}.weight", FORMAT_DTYPES[element], shape)
@@ -250,35 +240,6 @@ def _store(module: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:
         scales=storage.scales if scheme.block else replace(storage.scales, shape=one_each),
         tensor_scale=Entry(f"{module}.weight_global_scale", "F32", one_each) if scheme.two_level else None,
         divides=True,
-        biased=is_integer,
-        stored_shape=Entry(f"{module}.weight_shape", "I64", (len(shape),)) if is_integer else None,
+        biased=in_words,
+        stored_shape=Entry(f"{module}.weight_shape", "I64", (len(shape),)) if in_words else None,
     )
-
-
-def _strategy(scheme: Scheme) -> dict[str, Any]:
-    match scheme.block:
-        case (1, -1):
-            return {"strategy": "channel", "group_size": None}
-        case (1, size):
-            return {"strategy": "tensor_group" if scheme.two_level else "group", "group_size": size}
-        case (rows, columns):
-            return {"strategy": "block", "group_size": None, "block_structure": [rows, columns]}
-    return {"strategy": "tensor", "group_size": None}
-
-
-def _ignored(outcome: Outcome) -> list[str]:
-    """The wide modules by name, and again by their shortest telling ending, since loaders add and drop prefixes."""
-    taken = {
-        ending for tensor in outcome.scaled for piece in tensor.pieces for ending in _endings(module_of(piece.name))
-    }
-    modules = outcome.wide_modules
-    endings = [next((ending for ending in _endings(module) if ending not in taken), None) for module in modules]
-    implied = outcome.implied_modules
-    pattern = "|".join(re.escape(ending) for ending in dict.fromkeys(endings + implied) if ending)
-    head = ["lm_head"] if "lm_head" in implied and "lm_head" not in modules else []
-    return [*modules, *head, rf"re:(.*\.)?({pattern})$"]
-
-
-def _endings(module: str) -> list[str]:
-    parts = module.split(".")
-    return [".".join(parts[start:]) for start in reversed(range(len(parts))) if not parts[start].isdigit()]

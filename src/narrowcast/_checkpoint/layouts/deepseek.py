@@ -1,24 +1,23 @@
 """The FP8 layout of DeepSeek and Qwen: tiles, with a `weight_scale_inv` that multiplies despite its name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from narrowcast._checkpoint.activations import STATIC_FP8, WEIGHT_ONLY, Activations, Attention, dynamic_activations
 from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry
 from narrowcast._checkpoint.layouts.base import (
     Block,
-    Outcome,
     UnfitError,
     WritableLayout,
     declared_block,
     linear_pieces,
     new_storage,
     read_storage,
-    some,
-    stack_caveats,
+    stored_kv_cache,
     unpacked_shape,
-    with_partial_blocks,
 )
+from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
@@ -32,6 +31,7 @@ class DeepSeek(WritableLayout):
     quant_method = "fp8"
     part_suffixes = ("_scale_inv",)
     holds = "fp8_block and fp8_tensor, their _fnuz forms, and fp8_block_ue8m0"
+    cuts_experts = holds_attention = True
 
     def is_part(self, entry: Entry) -> bool:
         return super().is_part(entry) or (entry.name.endswith(".scale") and entry.dtype == "F8_E8M0")
@@ -56,12 +56,23 @@ class DeepSeek(WritableLayout):
                 assert data.float_format
                 yield whole(read_storage(name, data.shape, data, data.float_format, scales, blocks))
 
+    def activations(self, source: Source, tensors: Sequence[Tensor]) -> list[Activations]:
+        return [_activations_of(tensor, source.quantization.get("activation_scheme")) for tensor in tensors]
+
+    def attention(self, source: Source) -> Attention:
+        return stored_kv_cache(source)
+
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
         if scheme.element not in (E4M3, E4M3FNUZ) or scheme.scale == E4M3 or min(scheme.block or (2,)) < 2:
             return None
         return scheme if scheme.scale == E8M0 else shared_scheme(scheme.element, scheme.block, FLOAT32)
 
-    def arrange(self, tensor: Tensor, scheme: Scheme, model: Model) -> Tensor:
+    def declared(self, scheme: Scheme, wanted: Activations) -> Activations:
+        inputs = wanted.inputs or {}
+        is_static_fp8 = wanted.kind == "static" and (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
+        return STATIC_FP8 if is_static_fp8 and not scheme.block else dynamic_activations(scheme) or WEIGHT_ONLY
+
+    def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         names, shape, transposed = linear_pieces(tensor, model)
         if model.role(tensor) == Role.EMBEDDING:
             raise UnfitError("it is an embedding, and this layout describes only linear modules")
@@ -71,26 +82,24 @@ class DeepSeek(WritableLayout):
         return Tensor(tensor.name, tensor.shape, tuple(_store(name, shape, scheme) for name in names), transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:
-        scheme = outcome.scheme
+        (group,) = outcome.groups
+        scheme = group.scheme
         wide = [*outcome.wide_modules, *outcome.wide_stacks, *outcome.implied_modules]
         return {
             "fmt": "e4m3" if scheme.element == E4M3 else "e4m3fnuz",
-            "activation_scheme": "dynamic",
+            "activation_scheme": group.activations.kind,
             "weight_block_size": scheme.block and list(scheme.block),
             **({"scale_fmt": "ue8m0"} if scheme.scale == E8M0 else {}),
+            **({"kv_cache_scheme": "static"} if outcome.attention.kv_cache else {}),
             "modules_to_not_convert": list(dict.fromkeys(wide)),
         }
 
-    def loads_experts(self, model: Model) -> bool:
-        return not (model.loads_only_stacked_experts or model.has_expert_modules)
 
-    def caveats(self, outcome: Outcome) -> Iterator[str]:
-        yield from stack_caveats(self, outcome)
-        if names := with_partial_blocks(outcome.scaled):
-            yield (
-                f"transformers 5.27 refuses or misreads partial tiles in this layout, as in {some(names)}: "
-                "use --layout compressed-tensors, or a --block that divides the matrices"
-            )
+def _activations_of(tensor: Tensor, declared: Any) -> Activations:
+    assert tensor.scheme
+    if tensor.scheme.element.bits != 8 or declared not in ("static", "dynamic"):
+        return WEIGHT_ONLY
+    return STATIC_FP8 if declared == "static" else dynamic_activations(tensor.scheme) or WEIGHT_ONLY
 
 
 def _store(name: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:

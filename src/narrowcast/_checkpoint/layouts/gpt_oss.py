@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from narrowcast._checkpoint.activations import Activations
 from narrowcast._checkpoint.header import Entry
 from narrowcast._checkpoint.layouts.base import (
-    Outcome,
     UnfitError,
     WritableLayout,
     check_whole_groups,
@@ -13,6 +13,7 @@ from narrowcast._checkpoint.layouts.base import (
     new_storage,
     read_storage,
 )
+from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.tensors import Tensor, swapped
@@ -45,7 +46,7 @@ class GptOss(WritableLayout):
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
         return scheme if scheme == SCHEMES["mxfp4"] else None
 
-    def arrange(self, tensor: Tensor, scheme: Scheme, model: Model) -> Tensor:
+    def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         if model.role(tensor) != Role.EXPERTS:
             raise UnfitError("the gpt-oss layout holds only stacked experts")
         transposed = not tensor.name.endswith("_weight")

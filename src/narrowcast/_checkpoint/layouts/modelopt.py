@@ -1,16 +1,26 @@
 """NVIDIA ModelOpt's NVFP4 and FP8 layouts, for reading. Its tensor scale multiplies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from narrowcast._checkpoint.activations import (
+    STATIC_FP8,
+    STATIC_NVFP4,
+    WEIGHT_ONLY,
+    Activations,
+    Attention,
+    dynamic_activations,
+)
 from narrowcast._checkpoint.layouts.base import (
     Layout,
     companion,
     declared_block,
     read_storage,
+    stored_kv_cache,
     unpacked_shape,
     with_tensor_scale,
 )
 from narrowcast._checkpoint.markers import COMFYUI_KEY, QUANTIZATION_KEYS
+from narrowcast._checkpoint.models.model import module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, swizzled_shape
 from narrowcast._checkpoint.tensors import Tensor, whole
@@ -36,6 +46,25 @@ class ModelOpt(Layout):
                 yield whole(with_tensor_scale(storage, companion(source, data, f"{name}_scale_2"), divides=False))
             else:
                 yield whole(read_storage(name, data.shape, data, E4M3, scales, [None, (1, -1)]))
+
+    def activations(self, source: Source, tensors: Sequence[Tensor]) -> list[Activations]:
+        return [_activations_of(source, tensor) for tensor in tensors]
+
+    def attention(self, source: Source) -> Attention:
+        is_fp8 = source.quantization.get("kv_cache_quant_algo") in (None, "FP8")
+        return stored_kv_cache(source) if is_fp8 else Attention()
+
+
+def _activations_of(source: Source, tensor: Tensor) -> Activations:
+    """By the tensors, since one checkpoint may mix algorithms, and its config has had several forms."""
+    assert tensor.scheme
+    is_nvfp4 = tensor.format == E2M1
+    if f"{module_of(tensor.name)}.input_scale" in source.entries:
+        if source.quantization.get("quant_algo") == "W4A16_NVFP4":
+            return WEIGHT_ONLY
+        return STATIC_NVFP4 if is_nvfp4 else STATIC_FP8
+    is_by_token = not is_nvfp4 and tensor.scheme.block is not None
+    return (is_by_token and dynamic_activations(tensor.scheme)) or WEIGHT_ONLY
 
 
 def _check_scale_order(source: Source, storage: Storage) -> None:

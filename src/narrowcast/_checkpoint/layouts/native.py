@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from narrowcast._checkpoint.activations import Activations
 from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry, Header, are_counts
-from narrowcast._checkpoint.layouts.base import Outcome, UnfitError, WritableLayout
+from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
+from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage
@@ -28,6 +30,7 @@ class Native(WritableLayout):
     name = quant_method = "narrowcast"
     part_suffixes = (":data", ":scales", ":tensor_scale")
     holds = "every scheme"
+    mixes_schemes = True
 
     def read(self, source: Source) -> Iterator[Tensor]:
         for header in source.shards.values():
@@ -45,7 +48,7 @@ class Native(WritableLayout):
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme:
         return scheme
 
-    def arrange(self, tensor: Tensor, scheme: Scheme, model: Model) -> Tensor:
+    def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         if len(tensor.shape) not in (2, 3):
             raise UnfitError("it is neither a matrix nor a stack of them")
         transposed = bool(model.is_transposed(tensor))
@@ -58,7 +61,9 @@ class Native(WritableLayout):
         return Tensor(tensor.name, tensor.shape, tuple(pieces), transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:
-        return {"version": _VERSION, "scheme": _scheme_record(outcome.scheme), "ignore": outcome.wide_modules}
+        # Only for people to read. Each file's metadata has every tensor's own scheme.
+        commonest = outcome.groups[0].scheme
+        return {"version": _VERSION, "scheme": _scheme_record(commonest), "ignore": outcome.wide_modules}
 
     def metadata(self, pieces: Sequence[Storage]) -> dict[str, str]:
         tensors = {piece.name: {"shape": piece.shape, **_kind_record(piece)} for piece in pieces}
@@ -118,14 +123,15 @@ def _scheme_record(scheme: Scheme) -> dict[str, Any]:
     return {
         "element": _format_record(scheme.element),
         "block": scheme.block,
-        "scale": _format_record(scheme.scale),
+        "scale": built_in_name(scheme.scale),
         "two_level": scheme.two_level,
     }
 
 
 def _format_record(format: Format) -> str | dict[str, Any]:
     """A built-in format's name, or the arguments that make a user's own."""
-    if name := built_in_name(format):
+    # A user's format that equals a built-in one keeps its own name.
+    if (name := built_in_name(format)) and (name == format.name or is_wide(format)):
         return name
     floats = ("exponent_bits", "mantissa_bits", "specials", "bias")
     keys = floats if isinstance(format, FloatFormat) else ("bits", "signed", "fraction_bits")

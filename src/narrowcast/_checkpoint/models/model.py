@@ -7,11 +7,14 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from narrowcast._checkpoint.source import config_sections
+from narrowcast._checkpoint.markers import config_sections
+from narrowcast._checkpoint.models.architectures import Architecture
+from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.tensors import Tensor
 from narrowcast._formats import BFLOAT16, FLOAT16, FLOAT32, Format
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
+TOWER_CONFIGS = ("vision_config", "audio_config")
 
 _EMBEDDING = re.compile(
     r".*embed.*|(.*_)?embs?(_.*)?|shared|wte|wpe|w|.*_tokens?|.*relative_attention_bias|codebook|reference_points"
@@ -25,18 +28,6 @@ _ROUTER = re.compile(r"(.*\.)?(gate|shared_experts?_gate|(\w+_)?router(\..*)?|ga
 _NUMBERED = re.compile(r"(^|\.)\d+(\.|$)")
 _EXPERTS = re.compile(r".*(experts|moe)\..*|.*\.mlp[12]_weight")
 
-# Serving engines join these into one matrix, which can have only one tensor scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("to_q", "to_k", "to_v"),
-)
-_FUSED_WITH = {name: group[0] for group in _FUSED for name in group}
-
 # Stacked experts come in pairs: gate and up joined, then down.
 _EXPERT_PAIRS = (
     ("gate_up_proj", "down_proj"),
@@ -45,15 +36,20 @@ _EXPERT_PAIRS = (
     ("mlp1_weight", "mlp2_weight"),
 )
 
-# Model types, matched by their start.
-_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "aria", "openai_privacy_filter")
-_NUMBERED_PROJECTIONS = ("mixtral", "phimoe", "minimax", "lfm2_moe", "kimi_linear", "deepseek_v4", "mistral_large4")
-_TOUCH_WEIGHTS_ON_LOAD = ("t5", "falcon", "gpt_bigcode", "mamba", "modernbert")
-_ONLY_STACKED_EXPERTS = (
-    *("aria", "diffusion_gemma", "gemma4", "gpt_oss", "granitemoe", "hy_v4", "inkling", "lara_mini", "mistral4"),
-    *("muse_spark", "openai_privacy_filter", "qwen3_vl_moe", "step3p7", "zaya"),
-)
+_SEPARATE_EXPERT = re.compile(r"((?:.*\.)?experts)\.\d+\.")
+
+_MISTRAL_ENTRY = "params.json"
+"""The architecture table's entry for models in Mistral's own format, which have no model_type."""
+
+
+class Kind(Enum):
+    """Whose config describes the model. The values read as the end of "this is ..."."""
+
+    TRANSFORMERS = "a transformers model"
+    DIFFUSERS = "a diffusers model"
+    MISTRAL = "a model in Mistral's own format"
+    ADAPTER = "an adapter, not a whole model"
+    UNKNOWN = "a checkpoint with no config that names its model"
 
 
 class Role(Enum):
@@ -69,39 +65,50 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def fused_group(name: str) -> tuple[str, str]:
-    """A key that the matrices of one fused layer share."""
-    parent, _, last = module_of(name).rpartition(".")
-    return (parent, _FUSED_WITH[last]) if last in _FUSED_WITH else (name, "")
+def is_in_layer(name: str) -> bool:
+    return bool(_NUMBERED.search(name))
 
 
 class Model:
-    def __init__(self, config: dict[str, Any] | None, tensors: Mapping[str, Tensor]) -> None:
-        self._sections = config_sections(config)
-        self._tensors = tensors
-        self._types = [str(name) for name in self._settings("model_type")]
-        self._vocabulary_sizes = self._settings("vocab_size")
+    def __init__(self, source: Source, tensors: Mapping[str, Tensor]) -> None:
+        self.source = source
+        self.tensors = tensors
+        self._sections = config_sections(source.config)
+        self._vocabulary_sizes = self.settings("vocab_size")
         self._roles: dict[str, Role] = {}
+        config = source.config or {}
+        classes = config.get("architectures") or [config.get("_class_name")]
+        self.classes = [name for name in classes if isinstance(name, str)] if isinstance(classes, list) else []
+        self.types = [str(name) for name in self.settings("model_type")]
+        self.kind = self._kind()
+        self.architecture = Architecture([_MISTRAL_ENTRY] if self.kind == Kind.MISTRAL else self.types, self.classes)
 
-    def _settings(self, *keys: str) -> list[Any]:
-        return [section[key] for section in self._sections for key in keys if section.get(key) is not None]
-
-    def _is_one_of(self, types: tuple[str, ...]) -> bool:
-        return any(name.startswith(types) for name in self._types)
+    def _kind(self) -> Kind:
+        if self.source.is_adapter:
+            return Kind.ADAPTER
+        if self.source.config_name == "params.json":
+            return Kind.MISTRAL
+        if "_class_name" in (self.source.config or {}):
+            return Kind.DIFFUSERS
+        return Kind.TRANSFORMERS if self.types else Kind.UNKNOWN
 
     @property
-    def is_for_transformers(self) -> bool:
-        return bool(self._types)
+    def name(self) -> str:
+        """The architecture, for messages."""
+        return next(iter([*self.types[:1], *self.classes]), "this model")
+
+    def settings(self, *keys: str) -> list[Any]:
+        return [section[key] for section in self._sections for key in keys if section.get(key) is not None]
 
     @cached_property
     def format(self) -> Format:
         """The wide format in which a loader will hold the model."""
         formats = {format.name: format for format in (BFLOAT16, FLOAT16, FLOAT32)}
         sizes: Counter[str] = Counter()
-        for tensor in self._tensors.values():
+        for tensor in self.tensors.values():
             if tensor.format:
                 sizes[tensor.format.name] += tensor.size
-        names = [*map(str, self._settings(*DTYPE_KEYS)), *(name for name, _ in sizes.most_common())]
+        names = [*map(str, self.settings(*DTYPE_KEYS)), *(name for name, _ in sizes.most_common())]
         return next((formats[name] for name in names if name in formats), BFLOAT16)
 
     def role(self, tensor: Tensor) -> Role:
@@ -118,7 +125,7 @@ class Model:
             return Role.EXPERTS
         if len(tensor.shape) != 2 or not tensor.name.endswith("weight") or "norm" in last:
             return Role.OTHER
-        in_layer = bool(_NUMBERED.search(module))
+        in_layer = is_in_layer(module)
         if _HEAD.fullmatch(module) and (not in_layer or re.search("head|classifier", module)):
             return Role.HEAD
         if _EMBEDDING.fullmatch(last) or (not in_layer and tensor.shape[0] in self._vocabulary_sizes):
@@ -128,7 +135,7 @@ class Model:
     def is_tied(self, tensor: Tensor) -> bool:
         """Whether the loader makes this tensor serve as both the token embedding and the output head."""
         # transformers leaves the setting out of a config where it is true.
-        settings = self._settings("tie_word_embeddings") or self._types
+        settings = self.settings("tie_word_embeddings") or self.types
         return (
             any(settings)
             and self.role(tensor) in (Role.EMBEDDING, Role.HEAD)
@@ -137,9 +144,9 @@ class Model:
 
     @cached_property
     def _has_conv1d(self) -> bool:
-        return self._is_one_of(_CONV1D_MODELS) or any(
+        return self.architecture.has("conv1d") or any(
             name.endswith("c_attn.weight") and tensor.shape[1:] == (3 * sum(tensor.shape[:1]),)
-            for name, tensor in self._tensors.items()
+            for name, tensor in self.tensors.items()
         )
 
     def is_transposed(self, tensor: Tensor) -> bool | None:
@@ -155,16 +162,16 @@ class Model:
                 stem = tensor.name.removesuffix(first if tensor.name.endswith(first) else second)
                 if (order := self._order_of_pair(stem + first, stem + second)) is not None:
                     return order
-        if self._is_one_of(_TRANSPOSED_EXPERTS):
+        if self.architecture.has("transposed_experts"):
             return True
-        matches = [size in self._settings("hidden_size") for size in tensor.shape[1:]]
+        matches = [size in self.settings("hidden_size") for size in tensor.shape[1:]]
         if sum(matches) == 1 and re.search(r"(gate|up|down)_proj", tensor.name):
             return matches[0] != ("down_proj" in tensor.name)
         return None
 
     def _order_of_pair(self, gate_up: str, down: str) -> bool | None:
         """Gate and up have twice as many outputs as down has inputs, which can hold in only one order."""
-        match [self._tensors[name].shape for name in (gate_up, down) if name in self._tensors]:
+        match [self.tensors[name].shape for name in (gate_up, down) if name in self.tensors]:
             case [(_, first, second), (_, third, fourth)]:
                 if (first, second) == (2 * fourth, third):
                     return False
@@ -175,31 +182,38 @@ class Model:
     def separate_experts(self, tensor: Tensor) -> list[str] | None:
         """The names of the 2-D weights into which stacked experts can be cut, in order, if they are known."""
         parent, _, last = tensor.name.rpartition(".")
-        numbered = self._is_one_of(_NUMBERED_PROJECTIONS)
+        numbered = self.architecture.has("numbered_experts")
         gate, up, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
         parts = {"gate_up_proj": (gate, up), "gate_proj": (gate,), "up_proj": (up,), "down_proj": (down,)}.get(last)
         transposed = self.is_transposed(tensor)
         # Models with biases, like gpt-oss, interleave gate and up, and the biases would have to be cut too.
-        if not (parts and self._types) or transposed is None or f"{tensor.name}_bias" in self._tensors:
+        if not (parts and self.types) or transposed is None or f"{tensor.name}_bias" in self.tensors:
             return None
-        if self.is_gpt_oss or tensor.shape[1 + transposed] % len(parts):
+        if self.architecture.has("interleaved_experts") or tensor.shape[1 + transposed] % len(parts):
             return None
         return [f"{parent}.{expert}.{part}.weight" for expert in range(tensor.shape[0]) for part in parts]
 
-    @property
-    def is_gpt_oss(self) -> bool:
-        return self._is_one_of(("gpt_oss",))
+    def experts_module(self, tensor: Tensor) -> str | None:
+        """The module that holds all the experts of one layer, if the tensor is a weight of theirs."""
+        role = self.role(tensor)
+        if role == Role.EXPERTS:
+            return module_of(tensor.name).rpartition(".")[0]
+        match = _SEPARATE_EXPERT.match(tensor.name)
+        return match[1] if match and role == Role.LINEAR else None
 
-    @property
-    def loads_only_stacked_experts(self) -> bool:
-        return self._is_one_of(_ONLY_STACKED_EXPERTS)
+    def aliases(self, module: str) -> list[str]:
+        """The other names that runtimes give a module. A quantization_config is matched against those."""
+        renamed = (renamed_module(module, renames) for renames in self._renames)
+        return [name for name in dict.fromkeys(renamed) if name != module]
 
-    @property
-    def touches_weights_on_load(self) -> bool:
-        """Whether transformers is known to ask this model's linear layers for `weight`, which packed ones lack."""
-        return any(name in _TOUCH_WEIGHTS_ON_LOAD for name in self._types)
+    @cached_property
+    def _renames(self) -> list[dict[str, str]]:
+        return self.architecture.listed("renames")
 
-    @property
-    def has_expert_modules(self) -> bool:
-        """Whether transformers swaps the stacks for linear modules, as it does for compressed-tensors alone."""
-        return self._is_one_of(("llama4",))
+
+def renamed_module(module: str, renames: Mapping[str, str]) -> str:
+    """Replace runs of whole dotted parts, in order."""
+    dotted = f".{module}."
+    for old, new in renames.items():
+        dotted = dotted.replace(f".{old}.", f".{new}.")
+    return dotted[1:-1]

@@ -1,0 +1,118 @@
+"""Where a conversion's output loads, and the options that would mend it where it does not."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from narrowcast._checkpoint.convert.choice import Choice, choose
+from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.recipes import best_recipe
+from narrowcast._checkpoint.convert.request import Request, targets_for
+from narrowcast._checkpoint.convert.target import Target, layouts_for, target_options
+from narrowcast._checkpoint.models.model import Kind
+from narrowcast._checkpoint.runtimes.records import Answer, Runtime
+from narrowcast._checkpoint.runtimes.table import DIFFUSERS
+from narrowcast._checkpoint.runtimes.verdicts import pipeline_verdict, verdict
+from narrowcast._errors import CheckpointError
+from narrowcast._formats import BFLOAT16, Format, IntFormat
+from narrowcast._schemes import Scheme
+
+
+def overall_verdict(runtime: Runtime, components: Sequence[Component], choices: Sequence[Choice]) -> Answer:
+    outcomes = [choice.outcome for choice in choices]
+    return pipeline_verdict(runtime, outcomes) if components[0].prefix else verdict(runtime, outcomes[0])
+
+
+def explained_verdict(
+    runtime: Runtime, request: Request, components: Sequence[Component], choices: Sequence[Choice]
+) -> Answer:
+    """The verdict, with a reason that a user can act on."""
+    answer = overall_verdict(runtime, components, choices)
+    if answer.loads:
+        return replace(answer, reason=_conditions(runtime, answer))
+    if answer.loads is None:
+        return answer
+    is_lone_file = choices[0].outcome.is_lone_file
+    if runtime.no_writer:
+        is_useful = components[0].model.kind in runtime.kinds or not runtime.kinds
+        mend = runtime.no_writer if is_useful else None
+    elif is_lone_file and components[0].model.kind == Kind.UNKNOWN:
+        mend = None
+    else:
+        options = working_options(runtime, request, components)
+        mend = options and f"use {options}{', and give a folder as DST' * is_lone_file}"
+    return replace(answer, reason=f"{answer.reason}; {mend}") if mend else answer
+
+
+def _conditions(runtime: Runtime, answer: Answer) -> str:
+    basis = f"{runtime.title} {runtime.version} was {'run' if runtime.was_run else 'read, not run'}"
+    if not answer.least_sm:
+        return basis
+    amd = "and on AMD" if answer.rocm else "not on AMD"
+    return f"on NVIDIA GPUs from compute capability {answer.least_sm / 10:.1f}, {amd}; {basis}"
+
+
+def refuse_unloadable(request: Request, components: Sequence[Component], choices: Sequence[Choice]) -> None:
+    """Stop before anything is written that the runtime of `--for` would refuse or misread."""
+    runtime = request.runtime
+    is_scaled_diffusion = any(c.outcome.layout and c.outcome.model.kind == Kind.DIFFUSERS for c in choices)
+    # Nothing else loads a diffusers model. One who names a layout knows what it is for.
+    if not runtime and not request.layout and is_scaled_diffusion:
+        runtime = DIFFUSERS
+    if runtime and overall_verdict(runtime, components, choices).loads is False:
+        reason = explained_verdict(runtime, request, components, choices).reason
+        escape = "" if request.runtime else " (or name a --layout, to write it all the same)"
+        raise CheckpointError(f"{runtime.title} would not load the output: {reason}{escape}")
+
+
+def working_options(runtime: Runtime, request: Request, components: Sequence[Component]) -> str | None:
+    """The nearest options whose output the runtime loads. Each is tried on a sample of the model's layers."""
+    if not any(component.model.kind in (*runtime.kinds, Kind.UNKNOWN) for component in components):
+        return None
+    for trial in _trials(runtime, request):
+        try:
+            choices = [
+                choose(component, component.sample(trial.globs), best_recipe(component, trial), to_file=False)
+                for component in components
+            ]
+        except CheckpointError:
+            continue
+        converting = [choice for choice in choices if choice.converted]
+        if converting and overall_verdict(runtime, components, choices).loads is not False:
+            return _options_text(runtime, request, converting[0])
+    return None
+
+
+def _trials(runtime: Runtime, request: Request) -> Iterator[Request]:
+    """Ever further from what was asked."""
+    trial = replace(request, runtime=runtime, layout=None, activations=None, rule=None)
+    yield trial
+    if request.only or request.overrides:
+        trial = replace(trial, only=(), overrides=())
+        yield trial
+    for kind in _nearest_kinds(request.targets[0]):
+        if kind in runtime.targets:
+            yield replace(trial, targets=tuple(targets_for(kind, runtime)))
+    yield replace(trial, targets=(BFLOAT16,))
+
+
+def _nearest_kinds(target: Target) -> tuple[str, ...]:
+    element = target if isinstance(target, Format) else target.element
+    if element.bits > 4:
+        return ("fp8",)
+    return ("int4", "fp4", "fp8") if isinstance(element, IntFormat) else ("fp4", "int4", "fp8")
+
+
+def _options_text(runtime: Runtime, asked: Request, choice: Choice) -> str:
+    recipe = choice.recipe
+    words = target_options(recipe.target)
+    if isinstance(recipe.target, Scheme) and recipe.layout and recipe.layout.name != layouts_for(recipe.target)[0]:
+        words += ["--layout", recipe.layout.name]
+    dropped = {
+        "--only": asked.only != recipe.request.only,
+        "--set": asked.overrides != recipe.request.overrides,
+        "--activations": bool(asked.activations),
+        "--layout": bool(asked.layout) and "--layout" not in words,
+    }
+    without = " and ".join(option for option, is_dropped in dropped.items() if is_dropped)
+    return shlex.join([*words, "--for", runtime.name]) + (f", without {without}" if without else "")

@@ -1,0 +1,57 @@
+"""Carrying the source's scales for activations and the KV cache over to the output."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from narrowcast._checkpoint.checkpoint import Checkpoint
+from narrowcast._checkpoint.convert.transfer import Transfer
+from narrowcast._checkpoint.header import Entry
+from narrowcast._checkpoint.layouts.base import WritableLayout
+from narrowcast._checkpoint.layouts.outcome import Group
+from narrowcast._checkpoint.models.model import module_of
+from narrowcast._checkpoint.storage import plain
+from narrowcast._checkpoint.tensors import whole
+
+_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale", "qscale_act")
+# ModelOpt keeps the cache's scales inside k_proj and v_proj. The others have them on the attention module.
+_ATTENTION_SCALE = re.compile(r"(?P<attention>.*?)(\.[qkv]_proj)?\.(?P<part>([qkv]|kv)_(scale|zero_point))")
+
+
+def modules_with_input_scales(checkpoint: Checkpoint) -> set[str]:
+    names = (entry.name.rpartition(".") for entry in checkpoint.calibration)
+    return {module for module, _, part in names if part in _INPUT_SCALES}
+
+
+def carried_scales(
+    checkpoint: Checkpoint, layout: WritableLayout, groups: Collection[Group], *, has_attention: bool
+) -> Iterator[Transfer]:
+    """A transfer for each of the source's scales that the output's config needs. Engines refuse any other."""
+    is_same_layout = checkpoint.layout is layout
+    needing = {
+        module_of(piece.name): group
+        for group in groups
+        if group.activations.kind == "static" or group.activations.outputs
+        for tensor in group.tensors
+        for piece in tensor.pieces
+    }
+    for entry in checkpoint.calibration:
+        module, _, part = entry.name.rpartition(".")
+        if match := _ATTENTION_SCALE.fullmatch(entry.name):
+            if has_attention:
+                yield _moved(entry, entry.name if is_same_layout else f"{match['attention']}.{match['part']}")
+        elif module not in needing:
+            continue
+        elif is_same_layout:
+            yield _moved(entry, entry.name)
+        elif part in _INPUT_SCALES and needing[module].scheme.two_level:
+            # Only compressed-tensors is written with these. Its input scale divides, as its tensor scale does.
+            inverse = Entry(f"{module}.input_global_scale", "F32", (entry.size,))
+            yield Transfer("invert", whole(plain(entry)), whole(plain(inverse)))
+        elif part in _INPUT_SCALES:
+            yield _moved(entry, f"{module}.input_scale")
+
+
+def _moved(entry: Entry, name: str) -> Transfer:
+    # Loaders of compressed-tensors want a vector of one, where other layouts have a scalar.
+    shape = entry.shape or (1,)
+    return Transfer("copy", whole(plain(entry)), whole(plain(Entry(name, entry.dtype, shape))))

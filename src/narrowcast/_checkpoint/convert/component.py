@@ -1,0 +1,71 @@
+"""One model to convert: a whole source, or one component of a pipeline."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from narrowcast._checkpoint.activations import Activations
+from narrowcast._checkpoint.checkpoint import read_checkpoint
+from narrowcast._checkpoint.models.architectures import common
+from narrowcast._checkpoint.models.fusion import Fusion
+from narrowcast._checkpoint.models.model import Model
+from narrowcast._checkpoint.models.wide_layers import WideLayers
+from narrowcast._checkpoint.source import Source
+from narrowcast._checkpoint.tensors import Tensor
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class Component:
+    def __init__(self, prefix: str, source: Source) -> None:
+        self.prefix = prefix
+        """What goes before the names of its tensors and files: `unet/` in a pipeline, else nothing."""
+        self.source = source
+        self.checkpoint = read_checkpoint(source)
+        self.tensors = list(self.checkpoint.tensors.values())
+        self.model = Model(source, self.checkpoint.tensors)
+        self.fusion = Fusion(self.model)
+        self.wide_layers = WideLayers(self.model)
+        self._matches: dict[str, set[str]] = {}
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """Whether it is a part of a pipeline that is small, and that narrow weights would harm, such as the VAE."""
+        return any(fnmatchcase(self.prefix[:-1], glob) for glob in common().listed("wide_components", "diffusers"))
+
+    def matching(self, glob: str) -> set[str]:
+        """The tensors whose whole names match, with the prefix or without."""
+        if glob not in self._matches:
+            self._matches[glob] = {
+                name
+                for name in self.checkpoint.tensors
+                if any(spelled == glob or fnmatchcase(spelled, glob) for spelled in {name, self.prefix + name})
+            }
+        return self._matches[glob]
+
+    @cached_property
+    def source_activations(self) -> dict[str, Activations]:
+        """What the source declares for each of its scaled tensors."""
+        layout, scaled = self.checkpoint.layout, [tensor for tensor in self.tensors if tensor.scheme]
+        declared = layout.activations(self.source, scaled) if layout else []
+        return {tensor.name: activations for tensor, activations in zip(scaled, declared, strict=True)}
+
+    @cached_property
+    def _alike(self) -> list[list[Tensor]]:
+        """The tensors, in groups that differ only in the numbers of their layers and experts."""
+        groups: dict[object, list[Tensor]] = {}
+        for tensor in self.tensors:
+            groups.setdefault((_NUMBER.sub("", tensor.name), tensor.shape, tensor.scheme), []).append(tensor)
+        return list(groups.values())
+
+    def sample(self, globs: Iterable[str]) -> list[Tensor]:
+        """A few whole layers that stand for all, so that many ways of converting can be tried quickly."""
+        matches = [self.matching(glob) for glob in globs]
+        chosen: set[str] = set()
+        for group in self._alike:
+            # The same layer must be first in every group, whatever the order of the files.
+            ordered = sorted((tensor.name for tensor in group), reverse=True)
+            chosen.update({tuple(name in match for match in matches): name for name in ordered}.values())
+        keys = {self.fusion.key(name) for name in chosen}
+        return [tensor for tensor in self.tensors if self.fusion.key(tensor.name) in keys]

@@ -1,0 +1,144 @@
+"""Planning a whole conversion: every model in the source, and the files around them."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unloadable, working_options
+from narrowcast._checkpoint.convert.choice import Choice, choose
+from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.plan import Plan, make_plan
+from narrowcast._checkpoint.convert.publishing import CARD_FILE, CardFacts, model_card, provenance
+from narrowcast._checkpoint.convert.recipes import best_recipe
+from narrowcast._checkpoint.convert.request import Request, override_name
+from narrowcast._checkpoint.convert.target import Target, name_of
+from narrowcast._checkpoint.convert.wishes import is_wide_format
+from narrowcast._checkpoint.models.model import Kind
+from narrowcast._checkpoint.pipeline import Pipeline, by_prefix
+from narrowcast._checkpoint.runtimes.hugging_face import pipeline_line
+from narrowcast._checkpoint.runtimes.records import Answer
+from narrowcast._checkpoint.runtimes.table import DIFFUSERS, RUNTIMES
+from narrowcast._checkpoint.side_files import PROVENANCE_FILE
+from narrowcast._checkpoint.source import Source
+from narrowcast._checkpoint.stamps import Stamp, stamp
+from narrowcast._errors import CheckpointError
+
+_CARD_PLACEHOLDER = "THIS_MODEL"
+"""Stands for the output in its model card, which must not depend on where it was written."""
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source | Pipeline
+    request: Request
+    plans: list[Plan]
+    verdicts: dict[str, Answer]
+    copied_files: list[str]
+    left_out_files: list[str]
+    is_lone_file: bool
+
+    @property
+    def target(self) -> Target:
+        """What `--to` turned out to mean."""
+        return next(plan for plan in self.plans if plan.choice.converted).choice.recipe.target
+
+    @property
+    def layout(self) -> str | None:
+        return next(filter(None, (plan.choice.outcome.layout for plan in self.plans)), None)
+
+    def load_lines(self, path: str) -> dict[str, str]:
+        """A line that loads the output, for each runtime that does, or that serves such models and may."""
+        if isinstance(self.source, Pipeline):
+            return {} if self.verdicts[DIFFUSERS.name].loads is False else {DIFFUSERS.name: pipeline_line(path)}
+        outcome = self.plans[0].choice.outcome
+        return {
+            name: runtime.load_line(outcome, path)
+            for name, runtime in RUNTIMES.items()
+            if runtime.load_line and self.verdicts[name].loads is not False and outcome.model.kind in runtime.kinds
+        }
+
+    @property
+    def documents(self) -> dict[str, Any]:
+        """The JSON files to write, by their paths within DST."""
+        documents = {name: document for plan in self.plans for name, document in plan.documents.items()}
+        if not self.is_lone_file:
+            documents[PROVENANCE_FILE] = provenance(self.source.origin, self._options())
+        return documents
+
+    def _options(self) -> dict[str, Any]:
+        """Those that decide the output's bytes, under the names that `nc.convert` gives them."""
+        request = self.request
+        return {
+            "to": name_of(self.target),
+            "runtime": request.runtime and request.runtime.name,
+            "layout": self.layout,
+            "activations": request.activations,
+            "rule": request.rule,
+            "only": request.only,
+            "overrides": {glob: override_name(override) for glob, override in request.overrides},
+            "skip": request.skip,
+        }
+
+    def card(self) -> bytes:
+        origin = self.source.origin
+        words = ["narrowcast", "convert", origin.name, _CARD_PLACEHOLDER, *self.request.options(self.target)]
+        for option in ("revision", "subfolder", "variant"):
+            if (value := getattr(origin, option)) and (origin.model_id or option != "revision"):
+                words += [f"--{option}", value]
+        lines = self.load_lines(_CARD_PLACEHOLDER)
+        facts = CardFacts(
+            name_of(self.target),
+            self.layout,
+            is_quantized=bool(self.layout) or not is_wide_format(self.target),
+            command=shlex.join(words),
+            load_lines={RUNTIMES[name].title: line for name, line in lines.items() if self.verdicts[name].loads},
+        )
+        old_card = (self.source.path / CARD_FILE).read_bytes() if CARD_FILE in self.copied_files else None
+        return model_card(old_card, origin, facts)
+
+    @property
+    def written_files(self) -> list[str]:
+        """By their paths within DST."""
+        shards = [shard.name for plan in self.plans for shard in plan.shards]
+        card = [] if self.is_lone_file else [CARD_FILE]
+        return list(dict.fromkeys([*shards, *self.documents, *self.copied_files, *card]))
+
+    def stamps(self) -> list[Stamp]:
+        """The version of every file from which the output is made."""
+        sources = [plan.component.source for plan in self.plans]
+        return [
+            *(header.stamp for source in sources for header in source.shards.values()),
+            *dict.fromkeys(document for source in sources for document in source.document_stamps),
+            *(stamp(self.source.path / name) for name in self.copied_files),
+        ]
+
+
+def plan_job(source: Source | Pipeline, request: Request, *, to_file: bool) -> Job:
+    components = [Component(prefix, model) for prefix, model in by_prefix(source).items()]
+    if any(component.model.kind == Kind.ADAPTER for component in components) and request.schemes(request.targets[0]):
+        raise CheckpointError(
+            f"{source.path} is an adapter, whose loaders would take scaled codes for values: "
+            "merge it into its base model and convert that, or use a wide target such as bf16"
+        )
+    choices = [choose(part, part.tensors, best_recipe(part, request), to_file=to_file) for part in components]
+    if not any(choice.converted for choice in choices):
+        options = request.runtime and working_options(request.runtime, request, components)
+        advice = f"; use {options}" if options else ""
+        raise CheckpointError(f"{source.path} has nothing to convert: {_why_nothing(request, choices)}{advice}")
+    refuse_unloadable(request, components, choices)
+    verdicts = {name: explained_verdict(runtime, request, components, choices) for name, runtime in RUNTIMES.items()}
+    copied, left_out = ([], []) if to_file else source.other_files()
+    return Job(source, request, list(map(make_plan, components, choices)), verdicts, copied, left_out, to_file)
+
+
+def _why_nothing(request: Request, choices: list[Choice]) -> str:
+    if reasons := [pair for choice in choices for pair in choice.left_wide.items()]:
+        ((commonest, _),) = Counter(reason for _, reason in reasons).most_common(1)
+        name, reason = next(pair for pair in reasons if pair[1] == commonest)
+        return f"all {len(reasons)} chosen tensors must stay wide; for {name}, {reason}"
+    if request.globs:
+        return "--only, --set and --skip leave no float tensor (a glob must match a whole name)"
+    if is_wide_format(request.targets[0]):
+        return "it holds no float tensor"
+    return "no tensor looks like a linear layer's weight or like experts; choose some with --only"

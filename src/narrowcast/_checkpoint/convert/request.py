@@ -1,0 +1,215 @@
+"""The options of a conversion, checked as far as they can be before the source is opened."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Final, Literal, TypeAlias
+
+from narrowcast._api.arguments import one_of
+from narrowcast._checkpoint.activations import WEIGHT_ONLY, dynamic_activations
+from narrowcast._checkpoint.convert.target import (
+    KINDS,
+    Target,
+    layouts_for,
+    name_of,
+    parse_target,
+    target_options,
+    with_block,
+)
+from narrowcast._checkpoint.layouts import WRITABLE
+from narrowcast._checkpoint.layouts.base import WritableLayout
+from narrowcast._checkpoint.runtimes.records import Runtime
+from narrowcast._checkpoint.runtimes.table import RUNTIMES
+from narrowcast._errors import CheckpointError
+from narrowcast._formats import Format, FormatLike, is_wide
+from narrowcast._schemes import Scheme, rules_for
+
+KEEP: Final = "keep"
+
+Override: TypeAlias = Target | Literal["keep"]
+
+
+@dataclass(frozen=True)
+class Request:
+    targets: tuple[Target, ...]
+    """What `--to` may mean, the preferred one first. There are several only for a kind of scheme."""
+    layout: str | None = None
+    rule: str | None = None
+    skip: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    overrides: tuple[tuple[str, Override], ...] = ()
+    runtime: Runtime | None = None
+    activations: str | None = None
+
+    @property
+    def globs(self) -> list[str]:
+        return [*self.skip, *self.only, *(glob for glob, _ in self.overrides)]
+
+    def schemes(self, target: Target) -> list[Scheme]:
+        """Those that the options name, if `--to` means this target."""
+        named = (target, *(override for _, override in self.overrides))
+        return list(dict.fromkeys(scheme for scheme in named if isinstance(scheme, Scheme)))
+
+    def rule_for(self, scheme: Scheme) -> str:
+        """In a mix, `--rule` holds for the schemes that have it."""
+        return self.rule if self.rule and self.rule in rules_for(scheme) else "best"
+
+    def options(self, target: Target) -> list[str]:
+        """The command-line options that give the same output."""
+        words = target_options(target)
+        single = {
+            "--for": self.runtime and self.runtime.name,
+            "--layout": self.layout,
+            "--activations": self.activations,
+            "--rule": self.rule,
+        }
+        pairs = [(option, value) for option, value in single.items() if value]
+        pairs += [("--only", glob) for glob in self.only]
+        pairs += [("--set", f"{glob}={override_name(override)}") for glob, override in self.overrides]
+        pairs += [("--skip", glob) for glob in self.skip]
+        return words + [word for pair in pairs for word in pair]
+
+
+def override_name(override: Override) -> str:
+    return KEEP if isinstance(override, str) else name_of(override)
+
+
+def parse_request(
+    to: Scheme | FormatLike,
+    *,
+    layout: str | None,
+    rule: str | None,
+    block: tuple[int, int] | None,
+    skip: str | Iterable[str],
+    only: str | Iterable[str],
+    overrides: Mapping[str, Scheme | FormatLike] | None,
+    runtime: str | None,
+    activations: str | None,
+) -> Request:
+    chosen = None if runtime is None else _runtime(runtime)
+    targets = [_with_block(target, block) for target in targets_for(to, chosen)]
+    request = Request(
+        tuple(dict.fromkeys(targets)),
+        None if layout is None else one_of("layout", layout, tuple(WRITABLE)),
+        rule,
+        _globs("skip", skip),
+        _globs("only", only),
+        _overrides(overrides, chosen),
+        chosen,
+        None if activations is None else one_of("activations", activations, ("none", "dynamic")),
+    )
+    return _with_usable_targets(request)
+
+
+def _runtime(name: str) -> Runtime:
+    runtime = RUNTIMES[one_of("runtime", name.lower() if isinstance(name, str) else name, tuple(RUNTIMES))]
+    if runtime.no_writer:
+        raise CheckpointError(
+            f"narrowcast does not write {runtime.title}'s files: leave --for out, and {runtime.no_writer}"
+        )
+    return runtime
+
+
+def targets_for(to: Scheme | FormatLike, runtime: Runtime | None) -> list[Target]:
+    """What a target may mean for a runtime."""
+    if not (runtime and isinstance(to, str) and to.lower() in KINDS):
+        return [parse_target(to)]
+    if to.lower() not in runtime.targets:
+        raise CheckpointError(
+            f"{runtime.title} loads no {to.lower()} scheme that narrowcast writes; "
+            f"use --to {next(iter(runtime.targets))} --for {runtime.name}"
+        )
+    return [parse_target(target) for target in runtime.targets[to.lower()]]
+
+
+def _with_block(target: Target, block: tuple[int, int] | None) -> Target:
+    if isinstance(target, Scheme):
+        return with_block(target, block)
+    if block is not None:
+        raise _no_scales("block", target)
+    return target
+
+
+def _no_scales(option: str, format: Target) -> ValueError:
+    return ValueError(f"{option} applies only to a scheme, and {name_of(format)} is a format with no scales")
+
+
+def _globs(name: str, globs: str | Iterable[str]) -> tuple[str, ...]:
+    result = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+    if not all(isinstance(glob, str) for glob in result):
+        raise TypeError(f"{name} must be a glob or a list of globs, not {globs!r}")
+    return result
+
+
+def _overrides(overrides: Any, runtime: Runtime | None) -> tuple[tuple[str, Override], ...]:
+    if overrides is None:
+        return ()
+    if not isinstance(overrides, Mapping) or not all(isinstance(glob, str) for glob in overrides):
+        raise TypeError(f"overrides must be a dict from globs to targets, not {overrides!r}")
+    parsed: list[tuple[str, Override]] = []
+    for glob, to in overrides.items():
+        keeps = isinstance(to, str) and to.lower() == KEEP
+        parsed.append((glob, KEEP if keeps else targets_for(to, runtime)[0]))
+    return tuple(parsed)
+
+
+def _with_usable_targets(request: Request) -> Request:
+    """Drop the targets that the other options rule out. If none is left, say what is wrong with the first."""
+    usable, errors = [], []
+    for target in request.targets:
+        try:
+            _check(request, target)
+            usable.append(target)
+        except ValueError as error:
+            errors.append(error)
+    if not usable:
+        raise errors[0]
+    return replace(request, targets=tuple(usable))
+
+
+def _check(request: Request, target: Target) -> None:
+    schemes = request.schemes(target)
+    if not schemes:
+        # What `keep` keeps may have scales.
+        may_be_scaled = any(override == KEEP for _, override in request.overrides)
+        for option in ("layout", "rule"):
+            if getattr(request, option) is not None and not may_be_scaled:
+                raise _no_scales(option, target)
+        if request.activations == "dynamic" and not may_be_scaled:
+            raise _no_scales("activations", target)
+        return
+    for format in (target, *(override for _, override in request.overrides)):
+        if isinstance(format, Format) and not is_wide(format):
+            raise ValueError(
+                f"{format.name} is a plain cast, which loaders would take for codes beside {name_of(schemes[0])}: "
+                "mix schemes and wide formats only"
+            )
+    if request.rule is not None:
+        rules = dict.fromkeys(rule for scheme in schemes for rule in rules_for(scheme))
+        one_of("rule", request.rule, tuple(rules), " for this scheme")
+    check_layout(request.layout, schemes)
+    if fault := activations_fault(request.activations, WRITABLE[request.layout or layouts_for(*schemes)[0]], schemes):
+        raise ValueError(fault)
+
+
+def check_layout(layout: str | None, schemes: list[Scheme]) -> None:
+    able = layouts_for(*schemes)
+    if layout is not None and layout not in able:
+        one = "" if WRITABLE[layout].mixes_schemes or len(schemes) == 1 else ", one at a time"
+        raise ValueError(
+            f"the {layout} layout holds {WRITABLE[layout].holds}{one}; "
+            f"for {' with '.join(map(name_of, schemes))}, use {' or '.join(able)}"
+        )
+
+
+def activations_fault(activations: str | None, layout: WritableLayout, schemes: list[Scheme]) -> str | None:
+    """Why the layout cannot declare what `--activations` asks for, if so."""
+    if activations == "none" and layout.declared(schemes[0], WEIGHT_ONLY) != WEIGHT_ONLY:
+        return f"the {layout.name} layout always declares activations: use --layout compressed-tensors"
+    if activations == "dynamic":
+        wanted = {scheme: preset for scheme in schemes if (preset := dynamic_activations(scheme))}
+        if not wanted:
+            why = "need calibration" if schemes[0].two_level else "have no preset"
+            return f"dynamic activations for {name_of(schemes[0])} {why}: leave --activations out"
+        if all(layout.declared(scheme, preset) == WEIGHT_ONLY for scheme, preset in wanted.items()):
+            return f"the {layout.name} layout has no place for activations: leave --activations out"
+    return None

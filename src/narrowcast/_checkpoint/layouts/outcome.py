@@ -1,0 +1,92 @@
+"""What a conversion will write: the facts that a layout's config describes, and by which runtimes are judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from narrowcast._checkpoint.activations import Activations, Attention
+from narrowcast._checkpoint.models.fusion import FusedKey, Fusion, Layer
+from narrowcast._checkpoint.models.model import Model, Role, module_of
+from narrowcast._checkpoint.models.wide_layers import WideLayers
+from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._schemes import Scheme
+
+# Output heads that a loader may create with no tensor in the checkpoint, tied or untrained.
+_IMPLIED_MODULES = (
+    *("lm_head", "lm_head.decoder", "predictions.decoder", "generator_lm_head", "vocab_projector", "proj_out"),
+    *("embed_out", "output_projection", "classifier", "score", "pooler.dense", "decoder"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The scaled tensors that have one scheme, and one setting for their activations."""
+
+    scheme: Scheme
+    activations: Activations
+    tensors: list[Tensor]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model
+    fusion: Fusion
+    wide_layers: WideLayers
+    layout: str | None
+    """None if no tensor is scaled."""
+    groups: Sequence[Group]
+    """The one with the most tensors comes first."""
+    unscaled: Sequence[Tensor]
+    attention: Attention
+    split_scales: Sequence[FusedKey]
+    """The fused groups whose members keep different tensor scales."""
+    is_lone_file: bool
+
+    @cached_property
+    def scaled(self) -> list[Tensor]:
+        return [tensor for group in self.groups for tensor in group.tensors]
+
+    @cached_property
+    def group_of(self) -> dict[str, Group]:
+        return {tensor.name: group for group in self.groups for tensor in group.tensors}
+
+    def layers(self, *, fuses: bool) -> list[Layer]:
+        """The output's weights as a runtime's layers."""
+        return self._fused_layers if fuses else self.fusion.layers(self._weights, fuses=False)
+
+    @cached_property
+    def _fused_layers(self) -> list[Layer]:
+        return self.fusion.layers(self._weights, fuses=True)
+
+    @cached_property
+    def _weights(self) -> list[Tensor]:
+        return [*self.scaled, *(tensor for tensor in self.unscaled if self.model.role(tensor) != Role.OTHER)]
+
+    @cached_property
+    def wide_matrices(self) -> list[Tensor]:
+        """Every unscaled weight that a loader might take for a scaled linear layer's, and must not."""
+        return [t for t in self.unscaled if len(t.shape) == 2 and t.name.endswith(".weight") and t.format]
+
+    @property
+    def wide_modules(self) -> list[str]:
+        """The modules of `wide_matrices`, under every name that a runtime gives them."""
+        modules = [module_of(tensor.name) for tensor in self.wide_matrices]
+        return [*modules, *(alias for module in modules for alias in self.model.aliases(module))]
+
+    @property
+    def implied_modules(self) -> list[str]:
+        """The endings of module names that may be missing from the checkpoint, and that no scaled module has."""
+        modules = [module_of(tensor.name) for tensor in self.scaled]
+        names = [*modules, *(alias for module in modules for alias in self.model.aliases(module))]
+        endings = [*_IMPLIED_MODULES, *self.model.architecture.listed("implied")]
+        # Some loaders match these against the start of a name too, and `decoder` is half of many models.
+        return [
+            ending
+            for ending in endings
+            if not any(name.endswith(ending) or f".{ending}" in f".{name}" for name in names)
+        ]
+
+    @property
+    def wide_stacks(self) -> list[str]:
+        """The modules whose stacked experts stay wide."""
+        return [tensor.name.rpartition(".")[0] for tensor in self.unscaled if self.model.role(tensor) == Role.EXPERTS]

@@ -1,0 +1,59 @@
+"""Reading architectures.toml, whose opening comment explains each key."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import Any
+
+EVERY_MODEL = "*"
+
+
+@functools.cache
+def table() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(files(__package__).joinpath("architectures.toml").read_text(encoding="utf-8"))
+
+
+class Architecture:
+    """What the table says of one model. A multimodal model has an entry for each of its parts."""
+
+    def __init__(self, model_types: Iterable[str], classes: Iterable[str]) -> None:
+        model_types, classes = list(model_types), set(classes)
+        by_class = [name for name, entry in table().items() if classes.intersection(entry.get("classes", ()))]
+        outermost = [*model_types[:1], *by_class]
+        # A runtime that has the text model of a multimodal one does not thereby have the whole.
+        self._outermost = [table()[name] for name in outermost if name in table()]
+        self._entries = [table()[name] for name in (*model_types, *by_class) if name in table()]
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._outermost)
+
+    def is_in(self, runtime: str) -> bool:
+        return any(runtime in entry.get("runtimes", ()) for entry in self._outermost)
+
+    def _values(self, key: str, runtime: str | None) -> list[Any]:
+        sections = [entry.get(runtime, {}) if runtime else entry for entry in self._entries]
+        return [section[key] for section in sections if key in section]
+
+    def has(self, flag: str, runtime: str | None = None) -> bool:
+        return any(self._values(flag, runtime))
+
+    def listed(self, key: str, runtime: str | None = None) -> list[Any]:
+        return [item for items in self._values(key, runtime) for item in items]
+
+    def mapped(self, key: str, runtime: str | None = None) -> dict[str, Any]:
+        return {name: value for pairs in self._values(key, runtime) for name, value in pairs.items()}
+
+
+@functools.cache
+def common() -> Architecture:
+    """What holds for every model, known or not."""
+    return Architecture([EVERY_MODEL], [])
+
+
+def parts_pattern(runs: Iterable[str]) -> re.Pattern[str]:
+    """Finds any of the runs of whole parts in a dotted name. `*` stands for anything within one part."""
+    choices = [re.escape(run).replace(r"\*", "[^.]*") for run in runs]
+    return re.compile(rf"(?<![^.])({'|'.join(choices)})(?![^.])" if choices else "(?!)")

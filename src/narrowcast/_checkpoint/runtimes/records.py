@@ -1,0 +1,100 @@
+"""The records of which the table of runtimes is made."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from narrowcast._checkpoint.activations import ActivationKind, Activations
+from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.models.model import Kind, Model
+from narrowcast._checkpoint.scheme_names import family_of
+from narrowcast._checkpoint.storage import Storage
+from narrowcast._formats import Format
+from narrowcast._schemes import Scheme
+
+LayerRule: TypeAlias = Callable[[Sequence[Storage], Model], str | None]
+"""Given the matrices of one layer, in the order in which they are joined: why the runtime cannot take them, if so."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Whether a runtime loads something. `loads` is None where that is not known."""
+
+    loads: bool | None
+    reason: str = ""
+    least_sm: int | None = None
+    """The oldest NVIDIA GPU that runs it, by compute capability. None if it needs no GPU."""
+    rocm: bool = False
+    rule: LayerRule | None = None
+
+
+def runs(least_sm: int | None = None, *, rocm: bool = False, rule: LayerRule | None = None) -> Answer:
+    return Answer(True, least_sm=least_sm, rocm=rocm, rule=rule)
+
+
+def fails(reason: str) -> Answer:
+    return Answer(False, reason)
+
+
+def unknown(reason: str) -> Answer:
+    return Answer(None, reason)
+
+
+@dataclass(frozen=True)
+class Row:
+    layout: str
+    schemes: str
+    """Globs for the names of `family_of`, with spaces between them."""
+    dense: Answer
+    experts: Answer
+    activations: tuple[ActivationKind, ...] = ("none", "dynamic", "static")
+    blocks: tuple[tuple[int, int], ...] = ()
+    """The only block sizes for which the row holds, if it does not hold for all."""
+
+    def matches(self, layout: str, scheme: Scheme, activations: Activations) -> bool:
+        return (
+            layout == self.layout
+            and activations.kind in self.activations
+            and (not self.blocks or scheme.block in self.blocks)
+            and any(fnmatchcase(family_of(scheme), glob) for glob in self.schemes.split())
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Runtime:
+    name: str
+    """As `--for` takes it, and as the architecture table has it."""
+    title: str
+    otherwise: Answer
+    """For scaled weights that no row describes."""
+    version: str | None = None
+    was_run: bool = False
+    """Whether the tests run that version. If not, its source was read."""
+    kinds: tuple[Kind, ...] = ()
+    """The kinds of model that it serves."""
+    rows: tuple[Row, ...] = ()
+    """The first that matches holds."""
+    casts: tuple[Format, ...] = ()
+    """The narrow formats that it reads with no scales."""
+    layer_rule: LayerRule | None = None
+    """Holds for every row."""
+    findings: Callable[[Outcome], Iterable[Answer]] = lambda outcome: ()
+    """What depends on the checkpoint as a whole, and so fits no row."""
+    load_line: Callable[[Outcome, str], str] | None = None
+    """The line that loads the output from a path."""
+    no_writer: str | None = None
+    """What to do instead, if narrowcast cannot convert for it."""
+
+    layouts: tuple[str, ...] = ()
+    """Those that `--for` chooses from, the preferred one first."""
+    targets: Mapping[str, tuple[str | Scheme, ...]] = field(default_factory=dict)
+    """What `--to fp8`, `fp4` and `int4` choose from, the preferred one first."""
+    is_engine: bool = False
+    """Whether it is a serving engine: one that fuses layers, and computes in 8 bits if activations are declared."""
+
+    def answer(self, layout: str, scheme: Scheme, activations: Activations, *, experts: bool) -> Answer:
+        for row in self.rows:
+            if row.matches(layout, scheme, activations):
+                return row.experts if experts else row.dense
+        return self.otherwise

@@ -1,0 +1,194 @@
+"""What each runtime loads. This table drives `--for`, the end of every report, and the tables in docs/runtimes.md.
+
+What holds for only some models is in models/architectures.toml.
+"""
+
+from narrowcast._checkpoint.models.model import Kind
+from narrowcast._checkpoint.runtimes import engines, hugging_face
+from narrowcast._checkpoint.runtimes.layer_rules import (
+    equal_tiles,
+    fused_tiles,
+    rotary_rows,
+    unpadded_marlin,
+    unpadded_marlin_experts,
+    whole_tiles,
+)
+from narrowcast._checkpoint.runtimes.records import Row, Runtime, fails, runs, unknown
+from narrowcast._formats import E4M3, E4M3FNUZ, E5M2, FORMATS
+from narrowcast._schemes import Scheme
+
+CT, DEEPSEEK, GPT_OSS = "compressed-tensors", "deepseek", "gpt-oss"
+
+_TILES = ((128, 128),)
+_MARLIN_GROUPS = ((1, 32), (1, 64), (1, 128))
+_FP8_FORMATS = (E4M3, E5M2, E4M3FNUZ, FORMATS["float8_e5m2fnuz"])
+
+# Smaller groups cost more bits, so they are for models whose widths are no multiples of 128.
+_TARGETS: dict[str, tuple[str | Scheme, ...]] = {
+    "fp8": ("fp8_channel", "fp8_block", "fp8_tensor"),
+    "fp4": ("nvfp4", "mxfp4"),
+    "int4": ("int4_group", Scheme("int4", (1, 64), "float32"), Scheme("int4", (1, 32), "float32")),
+}
+
+_NO_KERNEL = fails("it has no kernel for this scheme")
+_NEEDS_ACTIVATIONS = fails("it refuses these FP8 weights unless activations are declared too")
+_NOT_STATIC = fails("it has no kernel for this scheme with static activations")
+_NOT_BY_TOKEN = fails("its kernels for experts cannot pair one weight scale with a scale for each token")
+_SCALE_NAME = fails("without tiles it looks for weight_scale, and this layout has weight_scale_inv")
+_FNUZ = fails("it expects E4M3FN, and rounds FNUZ codes to that; on MI300 it makes FNUZ by itself")
+_UNTRACED = unknown("its kernel for this scheme checks shapes in compiled code, which was not read")
+_ONLY_EXPERTS = fails("this layout holds only experts")
+
+VLLM = Runtime(
+    name="vllm",
+    title="vLLM",
+    version="0.35.0",
+    kinds=(Kind.TRANSFORMERS, Kind.MISTRAL),
+    is_engine=True,
+    layouts=(CT, DEEPSEEK, GPT_OSS),
+    targets=_TARGETS,
+    rows=(
+        Row(CT, "fp8_tensor fp8_channel", runs(75), _NEEDS_ACTIVATIONS, ("none",)),
+        Row(CT, "fp8_tensor", runs(75, rocm=True), _NOT_BY_TOKEN, ("dynamic",)),
+        Row(CT, "fp8_tensor", runs(75, rocm=True), runs(75, rocm=True), ("static",)),
+        Row(CT, "fp8_channel", runs(75, rocm=True), runs(75, rocm=True), ("dynamic",)),
+        Row(CT, "fp8_channel", runs(75, rocm=True), _NOT_STATIC, ("static",)),
+        Row(CT, "fp8_block", _NEEDS_ACTIVATIONS, _NEEDS_ACTIVATIONS, ("none",)),
+        Row(
+            CT,
+            "fp8_block",
+            runs(75, rocm=True, rule=fused_tiles),
+            runs(75, rocm=True, rule=whole_tiles),
+            ("dynamic",),
+            _TILES,
+        ),
+        Row(CT, "int8_channel", runs(75, rocm=True), runs(75, rocm=True), ("dynamic",)),
+        Row(CT, "int8_channel int8_tensor", runs(75, rocm=True), _NOT_STATIC, ("static",)),
+        Row(CT, "int[48]_channel", runs(75), runs(75), ("none",)),
+        Row(CT, "int[48]_group", runs(75, rocm=True), runs(75, rocm=True), ("none",), _MARLIN_GROUPS),
+        Row(CT, "int?_group int?_channel", _UNTRACED, _UNTRACED),
+        Row(CT, "nvfp4", runs(75), runs(75)),
+        Row(CT, "mxfp4", runs(80, rocm=True), runs(80)),
+        Row(CT, "mxfp8", runs(75, rocm=True), runs(75, rocm=True)),
+        Row(CT, "mxfp6_e2m3", runs(75, rocm=True), _NO_KERNEL),
+        Row(
+            DEEPSEEK,
+            "fp8_block fp8_block_ue8m0",
+            runs(75, rocm=True, rule=fused_tiles),
+            runs(75, rocm=True, rule=whole_tiles),
+            blocks=_TILES,
+        ),
+        Row(DEEPSEEK, "*_fnuz", _FNUZ, _FNUZ),
+        Row(DEEPSEEK, "fp8_tensor", _SCALE_NAME, _SCALE_NAME),
+        Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs(80, rocm=True)),
+    ),
+    otherwise=_NO_KERNEL,
+    casts=_FP8_FORMATS,
+    layer_rule=rotary_rows,
+    findings=engines.vllm_findings,
+    load_line=engines.vllm_line,
+)
+
+SGLANG = Runtime(
+    name="sglang",
+    title="SGLang",
+    version="1.0.1",
+    kinds=(Kind.TRANSFORMERS, Kind.MISTRAL),
+    is_engine=True,
+    layouts=(CT, DEEPSEEK, GPT_OSS),
+    targets=_TARGETS,
+    rows=(
+        Row(CT, "fp8_tensor fp8_channel", runs(80, rule=unpadded_marlin), _NEEDS_ACTIVATIONS, ("none",)),
+        # From 8.0 to 8.6 it falls back to a kernel that takes only some shapes, and no experts.
+        Row(CT, "fp8_tensor", runs(89, rocm=True), _NOT_BY_TOKEN, ("dynamic",)),
+        Row(CT, "fp8_tensor", runs(89, rocm=True), runs(89, rocm=True), ("static",)),
+        Row(CT, "fp8_channel", runs(89, rocm=True), runs(89, rocm=True), ("dynamic",)),
+        Row(CT, "fp8_channel", runs(89, rocm=True), _NOT_STATIC, ("static",)),
+        Row(CT, "fp8_block", _NEEDS_ACTIVATIONS, _NEEDS_ACTIVATIONS, ("none",)),
+        Row(
+            CT,
+            "fp8_block",
+            runs(89, rocm=True, rule=fused_tiles),
+            runs(89, rocm=True, rule=whole_tiles),
+            ("dynamic",),
+            _TILES,
+        ),
+        Row(CT, "int8_channel", runs(80), fails("it has no int8 arithmetic for experts"), ("dynamic", "static")),
+        Row(CT, "int[48]_channel", runs(80, rule=unpadded_marlin), runs(80), ("none",)),
+        Row(CT, "int[48]_group", runs(80, rule=unpadded_marlin), runs(80, rocm=True), ("none",), _MARLIN_GROUPS),
+        Row(CT, "nvfp4", runs(80), runs(80, rule=unpadded_marlin_experts)),
+        Row(CT, "mxfp4", runs(80), unknown("it leaves such experts as zeros in most models")),
+        Row(
+            DEEPSEEK,
+            "fp8_block fp8_block_ue8m0",
+            runs(80, rocm=True, rule=fused_tiles),
+            runs(89, rocm=True, rule=whole_tiles),
+            blocks=_TILES,
+        ),
+        Row(DEEPSEEK, "*_fnuz", _FNUZ, _FNUZ),
+        Row(DEEPSEEK, "fp8_tensor", _SCALE_NAME, _SCALE_NAME),
+        Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs(80)),
+    ),
+    otherwise=_NO_KERNEL,
+    casts=_FP8_FORMATS,
+    findings=engines.sglang_findings,
+    load_line=engines.sglang_line,
+)
+
+TRANSFORMERS = Runtime(
+    name="transformers",
+    title="transformers",
+    version="5.27",
+    was_run=True,
+    kinds=(Kind.TRANSFORMERS,),
+    layouts=(CT, DEEPSEEK, GPT_OSS),
+    targets=_TARGETS,
+    rows=(
+        Row(CT, "fp8_group fp8_block mxfp8", runs(), fails("it takes FP8 experts with at most one scale for a row")),
+        Row(CT, "nvfp4", runs(), fails("it leaves out the experts' global scale: wrong values, and no error")),
+        Row(CT, "*", runs(), runs()),
+        Row(DEEPSEEK, "*", runs(rule=equal_tiles), runs(rule=equal_tiles)),
+        Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs()),
+    ),
+    otherwise=fails("it has no loader for this layout"),
+    casts=_FP8_FORMATS,
+    findings=hugging_face.transformers_findings,
+    load_line=hugging_face.transformers_line,
+)
+
+DIFFUSERS = Runtime(
+    name="diffusers",
+    title="diffusers",
+    version="0.43",
+    was_run=True,
+    kinds=(Kind.DIFFUSERS,),
+    targets={"fp8": ("e4m3",)},
+    otherwise=fails("it reads FP8 only as a plain cast, and none of these layouts of scales"),
+    casts=_FP8_FORMATS,
+    load_line=hugging_face.diffusers_line,
+)
+
+COMFYUI = Runtime(
+    name="comfyui",
+    title="ComfyUI",
+    kinds=(Kind.DIFFUSERS, Kind.UNKNOWN, Kind.ADAPTER),
+    otherwise=fails("it has a layout of its own, which narrowcast does not write"),
+    no_writer="give it the plain cast of --to e4m3",
+)
+
+LLAMA_CPP = Runtime(
+    name="llama.cpp",
+    title="llama.cpp",
+    otherwise=fails("it reads only GGUF, which narrowcast does not write"),
+    no_writer="give the output of --to bf16 to its convert_hf_to_gguf.py",
+)
+
+MLX = Runtime(
+    name="mlx",
+    title="MLX",
+    kinds=(Kind.TRANSFORMERS,),
+    otherwise=unknown("it has a layout of its own, and was not tried with this one"),
+    no_writer="give the output of --to bf16 to mlx_lm.convert",
+)
+
+RUNTIMES = {runtime.name: runtime for runtime in (VLLM, SGLANG, TRANSFORMERS, DIFFUSERS, COMFYUI, LLAMA_CPP, MLX)}

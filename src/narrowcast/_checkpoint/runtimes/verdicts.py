@@ -1,0 +1,173 @@
+"""Judging a conversion's outcome by the tables of runtimes and architectures."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from narrowcast._checkpoint.activations import Activations
+from narrowcast._checkpoint.layouts import WRITABLE
+from narrowcast._checkpoint.layouts.native import Native
+from narrowcast._checkpoint.layouts.outcome import Group, Outcome
+from narrowcast._checkpoint.models.fusion import Layer
+from narrowcast._checkpoint.models.model import Kind, Model, Role
+from narrowcast._checkpoint.runtimes.records import Answer, Runtime, fails, unknown
+from narrowcast._checkpoint.runtimes.table import CT, DIFFUSERS, GPT_OSS, TRANSFORMERS
+from narrowcast._checkpoint.scheme_names import family_of, kind_of
+from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._formats import E4M3, is_wide
+from narrowcast._schemes import Scheme
+
+
+def verdict(runtime: Runtime, outcome: Outcome) -> Answer:
+    return _combined(_findings(runtime, outcome))
+
+
+def judge_of(runtime: Runtime, component: Model) -> Runtime:
+    """The runtime that loads one component of a pipeline. diffusers hands text encoders to transformers."""
+    return TRANSFORMERS if runtime is DIFFUSERS and component.kind == Kind.TRANSFORMERS else runtime
+
+
+def pipeline_verdict(runtime: Runtime, outcomes: Sequence[Outcome]) -> Answer:
+    if runtime is not DIFFUSERS:
+        return verdict(runtime, next((o for o in outcomes if o.model.kind == Kind.DIFFUSERS), outcomes[0]))
+    answers = []
+    for outcome in outcomes:
+        judge = judge_of(runtime, outcome.model)
+        # The source's component loads, whatever it is, so one with no scales needs only its dtypes checked.
+        answers.append(verdict(judge, outcome) if outcome.layout else _combined(_cast_findings(judge, outcome)))
+    return _combined(answers)
+
+
+def _combined(answers: Iterable[Answer]) -> Answer:
+    """The first failure, else the first doubt, else success on the GPUs that serve all."""
+    doubt, least_sm, rocm = None, 0, True
+    for answer in answers:
+        if answer.loads is False:
+            return answer
+        if answer.loads is None:
+            doubt = doubt or answer
+        elif answer.least_sm:
+            least_sm, rocm = max(least_sm, answer.least_sm), rocm and answer.rocm
+    return doubt or Answer(True, least_sm=least_sm or None, rocm=rocm)
+
+
+def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
+    model = outcome.model
+    if outcome.layout == Native.name:
+        yield fails("only narrowcast reads the narrowcast layout, and other loaders may put in random weights")
+    if not runtime.kinds:
+        yield runtime.otherwise
+    if model.kind not in (*runtime.kinds, Kind.UNKNOWN, Kind.ADAPTER):
+        yield fails(f"this is {model.kind.value}")
+    yield from _cast_findings(runtime, outcome)
+    yield from _scheme_findings(runtime, outcome)
+    yield from runtime.findings(outcome)
+    if runtime.version is None:
+        yield unknown("it was neither run nor read for such files")
+    elif outcome.is_lone_file:
+        yield fails("it needs a folder with the model's config, not a lone file")
+    elif model.kind not in runtime.kinds:
+        yield unknown(f"this is {model.kind.value}")
+    elif model.kind != Kind.DIFFUSERS and not model.architecture.is_in(runtime.name):
+        yield unknown(f"narrowcast has no record of {model.name} in it")
+
+
+def _cast_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
+    if runtime.version is None:
+        return
+    for tensor in outcome.unscaled:
+        is_narrow_weight = tensor.format and not is_wide(tensor.format) and outcome.model.role(tensor) != Role.OTHER
+        if is_narrow_weight and tensor.format not in runtime.casts:
+            yield fails(f"it reads no {kind_of(tensor)} weights without scales")
+
+
+def _scheme_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
+    if outcome.layout is None:
+        return
+    if not runtime.rows:
+        yield runtime.otherwise
+        return
+    model, layout = outcome.model, outcome.layout
+    for group in outcome.groups:
+        if reason := _refusal(runtime, model, layout, group):
+            yield fails(f"for {model.name}, {reason}")
+    if layout == GPT_OSS and not model.architecture.has("interleaved_experts"):
+        yield fails("it reads the gpt-oss layout only for gpt-oss")
+    for layer in outcome.layers(fuses=runtime.is_engine):
+        groups = {outcome.group_of.get(tensor.name) for tensor in layer.tensors}
+        if len(groups) > 1:
+            yield fails(_mixed_layer_reason(layer))
+        elif shared := groups.pop():
+            yield _layer_answer(runtime, outcome, layer, shared)
+
+
+def _refusal(runtime: Runtime, model: Model, layout: str, group: Group) -> str | None:
+    """Why the runtime cannot load this one architecture with the group's scheme."""
+    refusals = model.architecture.mapped("refuses", runtime.name)
+    for_experts = model.architecture.mapped("refuses_experts", runtime.name)
+    if for_experts and any(model.experts_module(tensor) is not None for tensor in group.tensors):
+        refusals |= for_experts
+    family = family_of(group.scheme)
+    keys = ["*", layout, family, f"{layout} {family}"]
+    if layout == CT and group.scheme.element != E4M3:
+        keys.append("packed")
+    return next((refusals[key] for key in keys if key in refusals), None)
+
+
+def _mixed_layer_reason(layer: Layer) -> str:
+    if layer.is_experts:
+        return f"it stacks the experts in {layer.name}, and refuses them unless all have one scheme"
+    return f"it fuses {layer.name} with its neighbours, and refuses them unless all have one scheme"
+
+
+def _layer_answer(runtime: Runtime, outcome: Outcome, layer: Layer, group: Group) -> Answer:
+    assert outcome.layout
+    for tensor in layer.tensors:
+        if part := outcome.wide_layers.part_of(tensor, [runtime.name], group.scheme):
+            return fails(f"it may build {part} without quantization")
+    question = (runtime, outcome.model, outcome.layout, layer, group.scheme, group.activations)
+    answer = _row_answer(*question)
+    if answer.loads is False:
+        subject = family_of(group.scheme) + " experts" * layer.is_experts
+        return replace(answer, reason=f"{subject}: {answer.reason}")
+    reason = obstacle(*question)
+    return fails(f"{layer.name}: {reason}") if reason else answer
+
+
+def _row_answer(
+    runtime: Runtime, model: Model, layout: str, layer: Layer, scheme: Scheme, activations: Activations
+) -> Answer:
+    are_modules = layout == CT and model.architecture.has("expert_modules", runtime.name)
+    return runtime.answer(layout, scheme, activations, experts=layer.is_experts and not are_modules)
+
+
+def obstacle(
+    runtime: Runtime, model: Model, layout: str, layer: Layer, scheme: Scheme, activations: Activations
+) -> str | None:
+    """Why the runtime cannot load this one scaled layer, though it may load others with the same scheme."""
+    if reason := _stack_obstacle(runtime, model, layout, layer.tensors):
+        return reason
+    matrices = [piece for tensor in layer.tensors for piece in tensor.pieces]
+    for rule in (_row_answer(runtime, model, layout, layer, scheme, activations).rule, runtime.layer_rule):
+        if rule and (reason := rule(matrices, model)):
+            return reason
+    return None
+
+
+def _stack_obstacle(runtime: Runtime, model: Model, layout: str, tensors: Sequence[Tensor]) -> str | None:
+    """Why the runtime would not find stacked experts that the layout stores as linear modules."""
+    stacks = [tensor for tensor in tensors if model.role(tensor) == Role.EXPERTS]
+    if not stacks or not WRITABLE[layout].cuts_experts:
+        return None
+    is_uncut = any(len(tensor.pieces[0].shape) == 3 for tensor in stacks)
+    if is_uncut or needs_stacks(runtime, model, layout):
+        return f"it cannot load this model's experts from the {layout} layout"
+    return None
+
+
+def needs_stacks(runtime: Runtime, model: Model, layout: str) -> bool:
+    """Whether the runtime loads this model's experts only as stacks."""
+    architecture = model.architecture
+    # transformers swaps Llama 4's stacks for linear modules, but only for compressed-tensors.
+    return architecture.has("stacked_experts_only", runtime.name) or (
+        layout != CT and architecture.has("expert_modules", runtime.name)
+    )
