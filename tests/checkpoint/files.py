@@ -15,6 +15,8 @@ DTYPES = {
 }
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 CONFIG = {"model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 40, "tie_word_embeddings": True}
+RECORDS = ("README.md", "narrowcast.json")
+"""What a converted folder has beside the model. These name the source."""
 LINEARS = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 
 
@@ -77,6 +79,10 @@ def config_of(folder):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def model_contents(folder):
+    return {name: data for name, data in contents(folder).items() if name not in RECORDS}
 
 
 def fp4_values(packed):

@@ -167,3 +167,12 @@ def test_complex_values_survive_a_byte_swap_and_a_lazy_conjugate(path):
 def test_any_metadata_that_is_saved_lets_the_file_load(path):
     nc.save_file({"a": np.ones(1)}, path, metadata={"quantization_config": "none"})
     assert nc.load_file(path)["a"].tolist() == [1]
+
+
+def test_equal_formats_keep_their_own_names_in_files(tmp_path):
+    for name in ("first", "second"):
+        scheme = nc.Scheme(nc.FloatFormat(2, 1, specials="finite", name=name), (1, 16), "e4m3")
+        nc.save_file({"a.weight": nc.quantize(np.ones((2, 16), np.float32), scheme)}, tmp_path / "a.safetensors")
+        assert nc.load_file(tmp_path / "a.safetensors")["a.weight"].scheme.element.name == name
+        report = nc.convert(tmp_path / "a.safetensors", tmp_path / name, to=scheme)
+        assert report["target"].startswith(name) and report["tensors"]["a.weight"]["to"].startswith(name)

@@ -145,4 +145,5 @@ def test_overwrite_keeps_the_modes_and_hides_the_work(tmp_path, source, private)
     nc.convert(source, out, to="f16", overwrite=True, progress=progress)
     assert seen == {0o700}
     assert mode(out) == before
-    assert {mode(path) for path in (tmp_path / "out").iterdir()} == {file_mode}
+    model_files = [path for path in (tmp_path / "out").iterdir() if path.name not in files.RECORDS]
+    assert {mode(path) for path in model_files} == {file_mode}

@@ -36,7 +36,7 @@ def test_other_files_are_copied_but_not_other_weights(source, converted):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
     result = contents(converted(source, "bf16"))
-    assert result.keys() == {*kept, "config.json", "model.safetensors"}
+    assert result.keys() == {*kept, "config.json", "model.safetensors", *files.RECORDS}
     assert all(result[name] == name.encode() for name in kept)
     assert converted.report["left_out_files"] == left
 
@@ -50,7 +50,7 @@ def test_a_model_id_resolves_to_the_caches_links(tmp_path, monkeypatch, sharded,
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: {"some/model": str(snapshot)}[name])
     output = converted("some/model", "mxfp4")
-    assert contents(output) == contents(converted(sharded, "mxfp4"))
+    assert files.model_contents(output) == files.model_contents(converted(sharded, "mxfp4"))
     assert not any(path.is_symlink() for path in output.iterdir())
     with pytest.raises(nc.CheckpointError, match="other/model is no file or folder here, and cannot be fetched"):
         converted("other/model", "mxfp4")

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import narrowcast as nc
 from narrowcast._checkpoint.checkpoint import read_checkpoint
 from narrowcast._checkpoint.markers import remove_markers, without_markers
-from narrowcast._checkpoint.source import open_source
+from narrowcast._checkpoint.pipeline import open_model
 from narrowcast._checkpoint.windows import Window
 from tests.checkpoint.files import E4M3, assert_same, fp4_values, fp8_codes, random_bytes, weights, write
 
@@ -59,7 +59,7 @@ def test_comfyui_blocks_decode_as_comfy_kitchen_does(tmp_path, converted, decode
     (result,) = decoded(path).values()
     assert_same(result, expected)
 
-    (tensor,) = read_checkpoint(open_source(path)).tensors.values()
+    (tensor,) = read_checkpoint(open_model(path)).tensors.values()
     window = Window(0, range(shape[0] // 3, shape[0] - 5), range(83, shape[1] - 1))
     assert_same(tensor.values(window, False), expected[shape[0] // 3 : -5, 83:-1])
 
@@ -67,7 +67,6 @@ def test_comfyui_blocks_decode_as_comfy_kitchen_does(tmp_path, converted, decode
     np.testing.assert_allclose(result, expected, rtol=3e-7)
 
 
-@pytest.mark.xfail(strict=True, reason="load_file reads scales as they lie, and must ask Storage.block_scales for them")
 def test_load_file_reads_comfyui_blocks(tmp_path):
     path, expected = from_kitchen(tmp_path, "nvfp4", (128, 128))
     (quantized,) = nc.load_file(path).values()

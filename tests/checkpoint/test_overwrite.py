@@ -143,7 +143,7 @@ def test_an_empty_folder_needs_no_overwrite(tmp_path, monkeypatch, source, conve
     (tmp_path / "link").symlink_to("empty")
     monkeypatch.chdir(tmp_path / "empty")
     nc.convert(source, name, to="f16")
-    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
+    assert set(os.listdir()) == {"config.json", "model.safetensors", *files.RECORDS}
     nc.convert(source, name, to="f32", overwrite=True)
     assert contents(tmp_path / "empty") == contents(converted(source, "f32"))
 

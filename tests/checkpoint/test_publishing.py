@@ -1,6 +1,11 @@
 """The provenance record and the model card, which is read back with the Hub's own parser."""
 
+import json
+import re
+import shlex
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -9,8 +14,10 @@ from hypothesis import strategies as st
 
 import narrowcast as nc
 from narrowcast._checkpoint.convert.publishing import CardFacts, model_card, provenance
+from narrowcast._checkpoint.location import Origin
 from narrowcast._checkpoint.pipeline import open_model
-from narrowcast._checkpoint.source import Origin
+from narrowcast._cli import main
+from tests.checkpoint import files
 
 HUB, LOCAL = Origin("some/model", "1" * 40), Origin(local_name="out")
 NVFP4 = CardFacts("nvfp4", "compressed-tensors", True, "narrowcast convert a b --to nvfp4", {"vllm": "vllm serve b"})
@@ -90,3 +97,38 @@ TEXTS = st.lists(PIECES | st.text(max_size=4), max_size=8).map("".join)
 def test_converting_again_replaces_our_section(source_card, command):
     first = model_card(source_card, HUB, replace(NVFP4, command=command))
     assert model_card(first, HUB, NVFP4) == model_card(source_card, HUB, NVFP4)
+
+
+def test_a_converted_folder_is_ready_to_publish(smollm2, converted):
+    output = converted(smollm2, "fp8", runtime="vllm", skip="*.0.mlp.*")
+    record = json.loads((output / "narrowcast.json").read_text())
+    commit = Path(converted.report["source"]).name
+    assert (record["source"], record["revision"], record["version"]) == (smollm2, commit, nc.__version__)
+    assert record["options"].items() >= {"to": "fp8_channel", "runtime": "vllm", "skip": ["*.0.mlp.*"]}.items()
+    card = ModelCard.load(output / "README.md")
+    assert (card.data.base_model, card.data["base_model_relation"], card.data.license) == (
+        smollm2,
+        "quantized",
+        "apache-2.0",
+    )
+    assert "fp8_channel" in card.data.tags
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"to": "int4_group", "block": (1, 64), "rule": "amax", "runtime": "sglang", "skip": "*.o_proj.*"},
+        {"to": "bf16", "overrides": {"*.mlp.*": "mxfp8", "*.up_proj.*": "keep"}, "activations": "dynamic"},
+        {"to": "e5m2", "only": ["*.q_proj.*"]},
+    ],
+)
+def test_the_cards_command_gives_the_same_bytes_anywhere(tmp_path, monkeypatch, source, converted, options):
+    first = files.contents(converted(source, **options))
+    assert not any(
+        str(tmp_path).encode() in data or b"\r" in data for name, data in first.items() if "model." not in name
+    )
+    shutil.copytree(source, tmp_path / "elsewhere" / source.name)
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    with pytest.raises(SystemExit, match="0"):
+        main(shlex.split(re.search(r"^narrowcast (convert .*)", first["README.md"].decode(), re.M)[1]))
+    assert files.contents(Path("THIS_MODEL")) == first

@@ -92,7 +92,7 @@ def test_modelopt_multiplies_where_compressed_tensors_divides(modelopt, converte
     assert_same(read(output)["a.weight_packed"], before["a.weight"])
     assert_same(read(output)["a.weight_scale"], before["a.weight_scale"])
     assert read(output)["a.weight_global_scale"] == pytest.approx(3584, rel=2e-7)
-    assert "a.input_scale" in converted.report["warnings"][0]
+    assert read(output)["a.input_global_scale"] == pytest.approx(10, rel=2e-7)
     assert not (output / "hf_quant_config.json").exists()
 
 

@@ -166,7 +166,7 @@ def test_the_size_of_a_window_changes_no_byte(tmp_path, monkeypatch, converted, 
     def outputs():
         first = converted(source, to, **options)
         others = [converted(first, "f32"), converted(first, "mxfp4"), converted(first, to, **options)]
-        return [files.contents(folder) for folder in (first, *others)], comparison.compare(source, first)
+        return [files.model_contents(folder) for folder in (first, *others)], comparison.compare(source, first)
 
     expected, error = outputs()
     monkeypatch.setattr(windows, "USUAL_VALUES", 600)

@@ -59,6 +59,25 @@ def test_every_option_reaches_the_conversion(run, tmp_path):
     assert read(tmp_path / "out")[UP].dtype == np.float16
 
 
+def test_the_report_ends_with_where_the_output_loads(run, tmp_path):
+    out = run("convert source out --to fp8 --for vllm --skip *.0.*.k_proj.* --threads 64").out
+    assert "fp8_channel in the compressed-tensors layout, with dynamic activations" in out
+    assert "with the best rule" in out and "20 threads of the 64 asked for" in out
+    assert "Moved together" in out
+    loading, failing = out.split("\nLoads in:\n")[1].split("\nDoes not load in:\n")
+    assert f"    vllm serve {tmp_path / 'out'}\n" in loading
+    assert "llama.cpp: it reads only GGUF" in failing
+    failing = run("convert source other --to fp8_block").out.split("Does not load in:")[1]
+    assert "use --to fp8_block --for vllm" in failing
+
+
+def test_a_glob_that_is_set_again_counts_from_its_last_place(run):
+    options = "--set *.up_proj.*=mxfp4 --set *.mlp.*=fp8_channel --set *.up_proj.*=keep --activations dynamic"
+    report = json.loads(run(f"convert source out --to nvfp4 {options} --json").out)
+    assert [report["tensors"][name]["to"] for name in (UP, UP.replace("up", "down"))] == ["bfloat16", "fp8_channel"]
+    assert report["activations"] == "dynamic"
+
+
 def test_a_dry_run_writes_nothing_and_knows_the_size(run, tmp_path):
     assert ["model.layers.*.mlp.up_proj.weight", "quantize", "mxfp4", "2"] in rows(
         run("convert source out --to mxfp4 --dry-run").out
@@ -166,6 +185,10 @@ def test_emit(run, tmp_path):
     [
         ("convert ./missing out --to e4m3", "./missing: no such file or folder"),
         ("convert source out --to fp9", "unknown target 'fp9'"),
+        ("convert source out --to fp8", "--for RUNTIME"),
+        ("convert source out --to nvfp4 --set bf16", "GLOB=TARGET"),
+        ("convert source out --to fp8_group --for vllm", "vLLM would not load"),
+        ("convert source out --to nvfp4 --revision main", "local path"),
         ("convert source out --to nvfp4 --block 16", "ROWSxCOLUMNS"),
         ("convert source out.safetensors --to nvfp4", "give a folder"),
         ("convert source . --to nvfp4 --overwrite", "current or home folder"),
