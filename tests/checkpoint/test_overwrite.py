@@ -79,6 +79,8 @@ def test_the_checkpoint_is_replaced_and_all_else_survives(tmp_path, source, out,
         ({"model.safetensors.index.json": "{", "model-00001-of-00002.safetensors": ""}, {}),
         ({"adapter_model.safetensors": "", "adapter_config.json": ""}, {"style.safetensors": ""}),
         ({"consolidated.safetensors": "", "params.json": "{}"}, {"tekken.json": ""}),
+        ({"model.safetensors": "", "quantization_map.json": "{}"}, {}),
+        ({"modular_model_index.json": '{"unet": []}', "unet/diffusion_pytorch_model.safetensors": ""}, {"a.txt": ""}),
     ],
 )
 def test_each_kind_of_checkpoint_is_replaced(tmp_path, source, converted, old, own):

@@ -96,11 +96,11 @@ def load_file(path: PathLike) -> dict[str, Any]:
     is_ours = native.METADATA_KEY in header.metadata
     source = Source(path, {path.name: header}, None, {}) if is_ours else open_file(path)
     tensors = native.Native().read(source) if is_ours else read_checkpoint(source).tensors.values()
-    pieces = {
-        piece.name + ".T" * (tensor.transposed and piece.name == tensor.name): piece
-        for tensor in tensors
-        for piece in tensor.pieces
-    }
+    pieces = {}
+    for tensor in tensors:
+        for piece in tensor.pieces:
+            is_whole_transposed = tensor.transposed and piece.name == tensor.name
+            pieces[f"{piece.name}.T" if is_whole_transposed else piece.name] = piece
     used = {entry.name for piece in pieces.values() for entry in piece.entries}
     pieces |= {name: plain(entry) for name, entry in source.entries.items() if name not in used}
     return {name: _load_quantized(piece) if piece.scheme else _load_array(piece) for name, piece in pieces.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 from narrowcast._checkpoint.folders import Folder
 from narrowcast._checkpoint.location import Origin, PathLike, locate
-from narrowcast._checkpoint.side_files import PROVENANCE_FILE, is_unwanted
+from narrowcast._checkpoint.side_files import MODULAR_INDEX_FILE, PIPELINE_INDEX_FILES, PROVENANCE_FILE, is_unwanted
 from narrowcast._checkpoint.source import Source, open_file, open_folder
 from narrowcast._checkpoint.weight_files import (
     WeightFiles,
@@ -18,9 +18,6 @@ from narrowcast._checkpoint.weight_files import (
     variants_of,
 )
 from narrowcast._errors import CheckpointError
-
-_INDEX_FILE = "model_index.json"
-_MODULAR_INDEX_FILE = "modular_model_index.json"
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ def by_prefix(model: Source | Pipeline) -> dict[str, Source]:
 
 def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipeline | None:
     """None if there is no index, or if the one model lies in the root, as in the earliest pipelines."""
-    index_name = next(filter(folder.has, (_INDEX_FILE, _MODULAR_INDEX_FILE)), None)
+    index_name = next(filter(folder.has, PIPELINE_INDEX_FILES), None)
     if not index_name:
         return None
     if not any(variants_of(folder.inner(inner)) for inner in folder.subfolders()) and not variants_of(folder):
@@ -103,8 +100,8 @@ def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipel
         f"{name} has no safetensors weights, so it is copied as it is, and not converted"
         for name in sorted(set(map(_top, unreadable)))
     ]
-    if folder.has(_MODULAR_INDEX_FILE):
-        notes.append(f"{_MODULAR_INDEX_FILE} still names the source's components: point it at the converted ones")
+    if folder.has(MODULAR_INDEX_FILE):
+        notes.append(f"{MODULAR_INDEX_FILE} still names the source's components: point it at the converted ones")
     components = {name: open_folder(folder.inner(name), chosen[name], origin.inner(name)) for name in chosen}
     return Pipeline(folder, replace(origin, variant=variant), index, components, copied, notes)
 

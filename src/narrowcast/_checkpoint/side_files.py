@@ -10,6 +10,9 @@ from narrowcast._checkpoint.weight_files import MISTRAL_STEM, SUFFIX, is_safeten
 CONFIG_FILE = "config.json"
 MISTRAL_CONFIG_FILE = "params.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_FILE = f"adapter_model{SUFFIX}"
+MODULAR_INDEX_FILE = "modular_model_index.json"
+PIPELINE_INDEX_FILES = ("model_index.json", MODULAR_INDEX_FILE)
 PROVENANCE_FILE = "narrowcast.json"
 
 # The same weights for other runtimes, and what training leaves behind. A copy would not match the new checkpoint.
@@ -37,7 +40,7 @@ def sort_side_files(files: Iterable[str], rewritten: Collection[str]) -> tuple[l
         unwanted.add(CONFIG_FILE)
     elif any(name.startswith(MISTRAL_STEM) for name in unwanted):
         unwanted.add(MISTRAL_CONFIG_FILE)
-    if f"adapter_model{SUFFIX}" in unwanted:
+    if ADAPTER_FILE in unwanted:
         unwanted.add(ADAPTER_CONFIG_FILE)
     return sorted(names - unwanted), sorted(names & unwanted)
 

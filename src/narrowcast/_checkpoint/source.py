@@ -7,12 +7,16 @@ from typing import Any
 
 from narrowcast._checkpoint.folders import Folder
 from narrowcast._checkpoint.header import Entry, Header, read_header
+from narrowcast._checkpoint.header_json import shortened
 from narrowcast._checkpoint.location import Origin
-from narrowcast._checkpoint.markers import (
-    embedded_quantization,
-    find_quantization,
+from narrowcast._checkpoint.markers import embedded_quantization, find_quantization
+from narrowcast._checkpoint.side_files import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    MISTRAL_CONFIG_FILE,
+    sort_side_files,
 )
-from narrowcast._checkpoint.side_files import ADAPTER_CONFIG_FILE, CONFIG_FILE, MISTRAL_CONFIG_FILE, sort_side_files
 from narrowcast._checkpoint.stamps import Stamp
 from narrowcast._checkpoint.weight_files import (
     MISTRAL_STEM,
@@ -62,7 +66,7 @@ class Source:
     @property
     def is_adapter(self) -> bool:
         """Whether this is a LoRA or its like: a change to some other model's weights."""
-        if self.folder and self.folder.has(ADAPTER_CONFIG_FILE) and f"adapter_model{SUFFIX}" in self.shards:
+        if self.folder and self.folder.has(ADAPTER_CONFIG_FILE) and ADAPTER_FILE in self.shards:
             return True
         # A whole model may have adapters built in, as Phi-4-multimodal has. It has a config, and weights beside them.
         parts = [match for name in self.entries if (match := _ADAPTER_PART.search(name))]
@@ -118,7 +122,7 @@ def open_folder(folder: Folder, weights: WeightFiles, origin: Origin) -> Source:
             raise CheckpointError(f"the shard {path} is missing")
         shards[name] = read_header(str(path))
         if absent := set(tensors).difference(entry.name for entry in shards[name].entries):
-            raise CheckpointError(f"{path} lacks the tensor {min(absent)[:200]}, which the index puts there")
+            raise CheckpointError(f"{path} lacks the tensor {shortened(min(absent))}, which the index puts there")
     return Source(
         folder.path,
         shards,

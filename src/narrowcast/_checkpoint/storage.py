@@ -159,17 +159,15 @@ class Storage:
         return scales if is_wide(self.scheme.scale) else scales.view(np.uint8)
 
     def _unswizzled_scales(self, window: Window) -> Array:
-        """Reads the whole tiles that the window touches, and cuts its scales out of them."""
+        """Reads each whole band of tiles that the window touches, and cuts its scales out of them."""
         assert self.scales
         rows, columns = self._touched(window)
-        down = range(rows.start // _TILE_ROWS, math.ceil(rows.stop / _TILE_ROWS))
-        across = range(columns.start // _TILE_COLUMNS, math.ceil(columns.stop / _TILE_COLUMNS))
-        tile_bytes = _TILE_ROWS * _TILE_COLUMNS
-        band_bytes = swizzled_shape(self.scale_grid)[1] * _TILE_ROWS
-        tiles = read_bytes(self.scales, band_bytes, down, range(across.start * tile_bytes, across.stop * tile_bytes))
-        scales = unswizzle_scales(tiles, (len(down) * _TILE_ROWS, len(across) * _TILE_COLUMNS))
-        top, left = rows.start % _TILE_ROWS, columns.start % _TILE_COLUMNS
-        return np.ascontiguousarray(scales[top : top + len(rows), left : left + len(columns)])
+        bands = range(rows.start // _TILE_ROWS, math.ceil(rows.stop / _TILE_ROWS))
+        band_bytes = _TILE_ROWS * swizzled_shape(self.scale_grid)[1]
+        tiles = read_bytes(self.scales, band_bytes, bands, range(band_bytes))
+        scales = unswizzle_scales(tiles, (len(bands) * _TILE_ROWS, self.scale_grid.columns))
+        top = rows.start % _TILE_ROWS
+        return np.ascontiguousarray(scales[top : top + len(rows), columns.start : columns.stop])
 
     def read_tensor_scale(self, matrix: int) -> np.float32 | None:
         if not self.tensor_scale:
@@ -214,8 +212,9 @@ class Storage:
             return self._per_block(self.zero_points, window)
         # Packed and biased as the codes are, but down the columns. Every 32 rows start on a word.
         rows, columns = self._touched(window)
-        spare, base = rows.start % 32, window.matrix * self.zero_points.shape[-2]
-        word_rows = range(base + rows.start // 32 * self._bits, base - (-rows.stop * self._bits // 32))
+        groups_above, spare = divmod(rows.start, 32)
+        base = window.matrix * self.zero_points.shape[-2]
+        word_rows = range(base + groups_above * self._bits, base + math.ceil(rows.stop * self._bits / 32))
         words = read_items(self.zero_points, self.scale_grid.columns, word_rows, columns)
         points = unpack(np.ascontiguousarray(words.T), self._bits, count=spare + len(rows))
         return np.asarray(points[:, spare:].T.astype(np.float32) - 2 ** (self._bits - 1))

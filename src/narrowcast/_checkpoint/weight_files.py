@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from narrowcast._checkpoint.documents import LARGEST_INDEX
 from narrowcast._checkpoint.folders import Folder, inner_path
+from narrowcast._checkpoint.header_json import shortened
+from narrowcast._checkpoint.other_formats import OTHER_SUFFIXES, other_format
 from narrowcast._errors import CheckpointError
 
 SUFFIX = ".safetensors"
@@ -37,17 +39,6 @@ _VARIANT_NAMES = [
     )
 ]
 
-_FROM_ORIGINAL = "convert the safetensors model that it was made from"
-_SAVE_AGAIN = "load it in the library that wrote it, and save it as safetensors"
-OTHER_FORMATS = {
-    (".bin", ".pt", ".pth", ".ckpt"): ("a PyTorch pickle", f"{_SAVE_AGAIN} (save_pretrained does so)"),
-    (".gguf",): ("GGUF", _FROM_ORIGINAL),
-    (".onnx", ".onnx_data"): ("ONNX", _FROM_ORIGINAL),
-    (".h5", ".keras", ".tflite"): ("a TensorFlow or Keras file", _SAVE_AGAIN),
-    (".msgpack",): ("a Flax file", _SAVE_AGAIN),
-    (".npz",): ("a NumPy archive", _SAVE_AGAIN),
-    (".nemo",): ("a NeMo archive", _SAVE_AGAIN),
-}
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
 
@@ -79,7 +70,12 @@ def is_safetensors(name: str) -> bool:
 def is_weights(name: str) -> bool:
     """Whether a file holds or lists weights, in any format."""
     plain = split_variant(name.rpartition("/")[2])[0].removesuffix(".index.json")
-    return plain.endswith(SUFFIX) or any(map(plain.endswith, OTHER_FORMATS))
+    return plain.endswith((SUFFIX, *OTHER_SUFFIXES))
+
+
+def is_index(name: str) -> bool:
+    """Whether a file lists shards, in any format."""
+    return ".index." in name and name.endswith(".json")
 
 
 def variants_of(folder: Folder) -> dict[str | None, dict[str, str]]:
@@ -120,9 +116,8 @@ def no_safetensors(folder: Folder, files: Iterable[str]) -> CheckpointError:
     if inner := sorted({name.rpartition("/")[0] for name in names if name.endswith(SUFFIX)} - {""}):
         return CheckpointError(f"{start}: give one of its folders with --subfolder ({', '.join(inner[:10])})")
     for name in names:
-        for suffixes, (format, advice) in OTHER_FORMATS.items():
-            if name.endswith(suffixes) and not name.startswith(_TRAINING_STATE):
-                return CheckpointError(f"{start}: {name} is {format}, which is not read; {advice}")
+        if not name.startswith(_TRAINING_STATE) and (message := other_format(name)):
+            return CheckpointError(f"{start}: {message}")
     return CheckpointError(f"{start}, and no other kind of weights is read")
 
 
@@ -155,7 +150,8 @@ def _check_series(folder: Folder, names: Iterable[str], variant: str | None) -> 
         if match := SHARD_NUMBERS.search(name):
             series[name[: match.start()], len(match[1]), match[2]].add(int(match[1]))
     for (stem, digits, count), numbers in series.items():
-        for number in range(int(count)) if 0 in numbers else range(1, int(count) + 1):
+        first = 0 if 0 in numbers else 1
+        for number in range(first, first + int(count)):
             if number not in numbers:
                 start = f"{stem}.{variant}" if variant else stem
                 raise CheckpointError(f"the shard {folder}/{start}-{number:0{digits}}-of-{count}{SUFFIX} is missing")
@@ -172,8 +168,8 @@ def _read_index(folder: Folder, index: str) -> dict[str, list[str]]:
     for shard, tensors in listed.items():
         name = inner_path(shard)
         if name is None:
-            raise CheckpointError(f"{folder.path / index} points outside its folder, to {shard[:200]}")
+            raise CheckpointError(f"{folder.path / index} points outside its folder, to {shortened(shard)}")
         if not folder.has(name):
-            raise CheckpointError(f"the shard {folder}/{name[:200]} is missing")
+            raise CheckpointError(f"the shard {folder}/{shortened(name)} is missing")
         shards[name] += tensors
     return shards

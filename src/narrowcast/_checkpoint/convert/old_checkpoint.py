@@ -1,16 +1,22 @@
 """Which files of a folder make up its checkpoint. A doubtful file is taken to be the user's own."""
 
-import json
 import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from narrowcast._checkpoint.weight_files import SUFFIX
-
-_PIPELINE_INDEX = "model_index.json"
-_LARGEST_JSON = 64_000_000
+from narrowcast._checkpoint.documents import LARGEST_INDEX, read_object
+from narrowcast._checkpoint.markers import MARKER_FILES, MODELOPT_FILE
+from narrowcast._checkpoint.side_files import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    MISTRAL_CONFIG_FILE,
+    PIPELINE_INDEX_FILES,
+)
+from narrowcast._checkpoint.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX, is_index, is_weights
+from narrowcast._errors import CheckpointError
 
 # Any word can be a variant, but `model.backup.safetensors` is more likely the user's own.
 _VARIANT = r"(\.(b?f\d+|fp\d+\w*|b?float\d+\w*|int\d+|(non_?|no_)?ema|\d+))?"
@@ -25,25 +31,10 @@ _MODEL_FILE = re.compile(
     rf"|consolidated{_SERIES}\.pth?"
     rf"|tf_model{_SERIES}\.h5){_INDEX}"
 )
-_ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin"}
-_WEIGHTS_SUFFIXES = (SUFFIX, ".bin", ".msgpack", ".pt", ".pth", ".h5")
-_CONFIGS = {
-    "config.json",
-    "hf_quant_config.json",
-    "quant_config.json",
-    "quantize_config.json",
-    "quantization_config.json",
-}
+_ADAPTER_WEIGHTS = {ADAPTER_FILE, "adapter_model.bin"}
+_CONFIGS = {CONFIG_FILE, MODELOPT_FILE, *MARKER_FILES}
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "quantization_config"}
 _MISTRAL_KEYS = {"dim", "n_layers", "quantization", "quantization_config"}
-
-
-def is_weights(name: str) -> bool:
-    return name.endswith(_WEIGHTS_SUFFIXES)
-
-
-def is_index(name: str) -> bool:
-    return ".index." in name and name.endswith(".json")
 
 
 def checkpoint_files(folder: Path, written: Collection[str]) -> set[str]:
@@ -54,14 +45,15 @@ def checkpoint_files(folder: Path, written: Collection[str]) -> set[str]:
     names = _file_names(folder)
     components = {str(path.parent) for path in map(PurePosixPath, written) if _MODEL_FILE.fullmatch(path.name)}
     weights = _model_weights(folder, names)
-    if _PIPELINE_INDEX in names:
-        components |= _read_object(folder / _PIPELINE_INDEX).keys()
-        found = {_PIPELINE_INDEX} | weights | _configs(folder, names)
+    if pipeline_indexes := names.intersection(PIPELINE_INDEX_FILES):
+        for index in pipeline_indexes:
+            components.update(_read_or_empty(folder / index))
+        found = pipeline_indexes | weights | _configs(folder, names)
     elif weights := weights or _oddly_named_weights(folder, names, written):
         found = weights | _configs(folder, names)
     elif weights := names & _ADAPTER_WEIGHTS:
         # Beside a model an adapter is an extra. Alone, it is the checkpoint.
-        found = weights | (names & {"adapter_config.json"})
+        found = weights | (names & {ADAPTER_CONFIG_FILE})
     else:
         return set()
     for component in _real_paths(folder, components):
@@ -82,22 +74,23 @@ def _model_weights(folder: Path, names: set[str]) -> set[str]:
 
 def _oddly_named_weights(folder: Path, names: set[str], written: Collection[str]) -> set[str]:
     """The weights of a folder that has none under a standard name."""
-    indexes = {name for name in names if name.endswith(f"{SUFFIX}.index.json")}
+    indexes = {name for name in names if name.endswith(INDEX_SUFFIX)}
     if len(indexes) == 1:
         return indexes | _listed_shards(folder, indexes)
     files = {name for name in names if name.endswith(SUFFIX) and name not in _ADAPTER_WEIGHTS}
     # An earlier run wrote these, if a model's config or the new run names them too.
-    has_model_config = bool(_MODEL_KEYS & _read_object(folder / "config.json").keys())
+    has_model_config = bool(_MODEL_KEYS & _read_or_empty(folder / CONFIG_FILE).keys())
     if (same := files.intersection(written)) and (has_model_config or len(files) == 1):
         return same
-    series = {re.sub(r"-\d+-of-\d+", "", name) for name in files}
-    return files if has_model_config and len(series) == 1 and "lora" not in min(series).lower() else set()
+    series = {SHARD_NUMBERS.sub("", name) for name in files}
+    is_one_model = len(series) == 1 and not any("lora" in name.lower() for name in series)
+    return files if has_model_config and is_one_model else set()
 
 
 def _listed_shards(folder: Path, indexes: Iterable[str]) -> set[str]:
     listed: set[str] = set()
     for index in indexes:
-        if isinstance(weight_map := _read_object(folder / index).get("weight_map"), dict):
+        if isinstance(weight_map := _read_or_empty(folder / index).get("weight_map"), dict):
             listed.update(name for name in weight_map.values() if isinstance(name, str) and is_weights(name))
     return {name for name in _real_paths(folder, listed) if not (folder / name).is_dir()}
 
@@ -105,10 +98,10 @@ def _listed_shards(folder: Path, indexes: Iterable[str]) -> set[str]:
 def _configs(folder: Path, names: set[str]) -> set[str]:
     configs = names & _CONFIGS
     # Training scripts save their own settings under this name too.
-    if "params.json" in names:
-        has_mistral_weights = any(name.startswith("consolidated") for name in names)
-        if has_mistral_weights or _MISTRAL_KEYS & _read_object(folder / "params.json").keys():
-            configs.add("params.json")
+    if MISTRAL_CONFIG_FILE in names:
+        has_mistral_weights = any(name.startswith(MISTRAL_STEM) for name in names)
+        if has_mistral_weights or _MISTRAL_KEYS & _read_or_empty(folder / MISTRAL_CONFIG_FILE).keys():
+            configs.add(MISTRAL_CONFIG_FILE)
     return configs
 
 
@@ -119,12 +112,9 @@ def _real_paths(folder: Path, names: Iterable[str]) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in existing if path.parent.resolve() == path.parent}
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _read_or_empty(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged: a broken checkpoint can be replaced too."""
-    if not path.is_file() or path.stat().st_size > _LARGEST_JSON:
-        return {}
     try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
+        return read_object(path, LARGEST_INDEX)
+    except CheckpointError:
         return {}
-    return value if isinstance(value, dict) else {}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from narrowcast._checkpoint.convert.destination import check_destination, names_file, replaced_files, staging_folder
 from narrowcast._checkpoint.convert.lock import locked
-from narrowcast._checkpoint.convert.old_checkpoint import is_weights
 from narrowcast._checkpoint.convert.swap import Swap
 from narrowcast._checkpoint.flushing import flush, flush_tree
 from narrowcast._checkpoint.permissions import close_like, copy_permissions
+from narrowcast._checkpoint.weight_files import is_weights
 
 
 class Staging:

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from narrowcast._checkpoint.convert.old_checkpoint import is_index, is_weights
 from narrowcast._checkpoint.flushing import flush
+from narrowcast._checkpoint.weight_files import is_index, is_weights
 
 
 class Swap:
@@ -80,7 +80,7 @@ def _in_arrival_order(names: Iterable[str]) -> list[str]:
     So weights are never there without the config that describes them, and a loader that finds some shards also finds
     the index that tells it of the missing ones.
     """
-    return sorted(names, key=lambda name: (is_weights(name), is_index(name), name))
+    return sorted(names, key=lambda name: (is_weights(name), not is_index(name), name))
 
 
 def _folders(names: Iterable[str]) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from narrowcast._checkpoint.header import Entry
+from narrowcast._checkpoint.header_json import shortened
 from narrowcast._checkpoint.layouts.base import Layout, companion, read_storage, unpacked_shape, with_tensor_scale
 from narrowcast._checkpoint.markers import COMFYUI_KEY, metadata_object
 from narrowcast._checkpoint.source import Source
@@ -86,7 +87,7 @@ def _check_options(source: Source, module: str, options: dict[str, Any]) -> None
 
 
 def _unreadable(source: Source, what: str) -> Exception:
-    return source.fault(f"has {what[:200]} in its {COMFYUI_KEY} (ComfyUI), which cannot be read")
+    return source.fault(f"has {shortened(what)} in its {COMFYUI_KEY} (ComfyUI), which cannot be read")
 
 
 def _options_for(module: str, layers: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from narrowcast._checkpoint.header import Entry, Header
+from narrowcast._checkpoint.header_json import shortened
 from narrowcast._checkpoint.layouts.comfyui import declared_layers
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
 from narrowcast._checkpoint.markers import (
@@ -68,7 +69,7 @@ _SCALE = re.compile(r"(?!(dora|logit|layer)_).*scal(e|ing).*")
 
 def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
     for method in _unreadable_methods(source, known_methods):
-        raise source.fault(f"is quantized with {method[:200]}, which cannot be read")
+        raise source.fault(f"is quantized with {shortened(method)}, which cannot be read")
     for name, entry in source.entries.items():
         if _ANY_PATTERN.search(name):
             method = next(method for method, pattern in _PATTERNS.items() if pattern.search(name))
@@ -82,7 +83,7 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
     # With only wide tensors, a marker is a leftover from before the weights were decoded.
     if any(map(_may_be_codes, source.entries.values())):
         for marker in _unknown_markers(source):
-            raise source.fault(f"declares quantization with {marker[:200]}, which cannot be read")
+            raise source.fault(f"declares quantization with {shortened(marker)}, which cannot be read")
 
 
 def refuse_unknown_parts(scaled: list[Tensor], rest: list[Entry]) -> None:
@@ -90,11 +91,19 @@ def refuse_unknown_parts(scaled: list[Tensor], rest: list[Entry]) -> None:
     scaled_modules = {tensor.pieces[0].data.name.rpartition(".")[0] for tensor in scaled}
     unscaled_modules = {e.name.removesuffix(".weight") for e in rest if e.name.endswith(".weight") and _may_be_codes(e)}
     for entry in rest:
-        module, separator, ending = entry.name.rpartition(".weight.")
-        module, _, part = (module, "", f"weight.{ending}") if separator else entry.name.rpartition(".")
+        module, part = _split_module(entry.name)
         is_part = (module in scaled_modules or module in unscaled_modules) and _PART.fullmatch(part)
         if is_part or (module in unscaled_modules and _SCALE.fullmatch(part)):
             raise entry.fault(f"is part of a quantization of {module}.weight that cannot be read")
+
+
+def _split_module(name: str) -> tuple[str, str]:
+    """A tensor's module and the rest of its name: `a.b` and `weight.scale`, for `a.b.weight.scale`."""
+    module, found, ending = name.rpartition(".weight.")
+    if found:
+        return module, f"weight.{ending}"
+    module, _, part = name.rpartition(".")
+    return module, part
 
 
 def _may_be_codes(entry: Entry) -> bool:
@@ -143,9 +152,9 @@ def _unknown_options(description: dict[str, Any]) -> Iterator[str]:
     if description.get("quant_method") == "compressed-tensors":
         for weights in (group["weights"] for group in groups if isinstance(group.get("weights"), dict)):
             for key, value in weights.items():
-                if (value and key not in _KNOWN_WEIGHT_FIELDS) or (
-                    key == "strategy" and value not in _KNOWN_STRATEGIES
-                ):
+                is_unknown_field = value and key not in _KNOWN_WEIGHT_FIELDS
+                is_unknown_strategy = key == "strategy" and value not in _KNOWN_STRATEGIES
+                if is_unknown_field or is_unknown_strategy:
                     yield f"the option {key} = {value}"
 
 
