@@ -14,7 +14,7 @@ from narrowcast._checkpoint.pipeline import Pipeline, open_model
 from narrowcast._checkpoint.source import Origin
 from narrowcast._checkpoint.weight_files import split_variant
 from narrowcast._cli import main
-from tests.checkpoint.files import CONFIG, assert_same, fp8_codes, spread, weights, write
+from tests.checkpoint.files import CONFIG, assert_same, fp8_codes, read, spread, weights, write
 
 UNET = "diffusion_pytorch_model"
 INDEX = {
@@ -325,3 +325,47 @@ def test_json_in_a_header_has_limits(tmp_path, key):
 def test_a_config_may_hold_infinity(tmp_path, converted):
     source = write(tmp_path / "mamba", {"a": weights(4)}, {"time_step_limit": [0.0, np.inf]})
     assert json.loads((converted(source, "f32") / "config.json").read_text())["time_step_limit"] == [0, np.inf]
+
+
+@pytest.mark.parametrize("other", ["model.decoder.safetensors", "head.safetensors"])
+def test_parts_that_are_named_like_variants_are_all_converted(tmp_path, converted, other):
+    names = {"model.encoder.safetensors", other}
+    source = fill(tmp_path / "source", names)
+    assert {path.name for path in converted(source, "f32").glob("*.safetensors")} == names
+    assert list(open_model(source, variant="encoder").shards) == ["model.encoder.safetensors"]
+
+
+def test_weights_that_a_models_own_code_may_load_are_copied(tmp_path):
+    copied = [
+        "codec.pt",
+        "tts/model.decoder.safetensors",
+        "tts/model.safetensors",
+        "voices/a.pt",
+        "voices/a.safetensors",
+    ]
+    left_out = ["codec.safetensors", "model.bin", "tts/model.fp16.safetensors", "tts/pytorch_model.bin"]
+    assert open_model(fill(tmp_path, ["model.safetensors", *copied, *left_out])).other_files() == (copied, left_out)
+
+
+def test_another_tools_model_index_is_only_copied(tmp_path):
+    fill(tmp_path, ["model.safetensors", "images/cat.png"], {"model_index.json": [{"name": "results"}]})
+    assert open_model(tmp_path).other_files() == (["images/cat.png", "model_index.json"], [])
+
+
+def test_a_name_that_only_starts_like_mistrals(tmp_path):
+    fill(tmp_path, ["consolidated_run.safetensors", "config.json", "params.json"])
+    assert open_model(tmp_path).other_files() == (["params.json"], [])
+
+
+@pytest.mark.parametrize("to", ["nvfp4", "int4_group", "fp8_block"])
+def test_mistrals_files_as_the_first_release_wrote_them(tmp_path, source, converted, decoded, to):
+    quantized = converted(source, to)
+    expected = decoded(quantized)
+    (quantized / "model.safetensors").rename(quantized / "consolidated.safetensors")
+    fill(quantized, [], {"params.json": {"dim": 128}})
+    output = converted(quantized, "f32")
+    assert (output / "params.json").exists()
+    actual = read(output)
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert_same(actual[name], expected[name])

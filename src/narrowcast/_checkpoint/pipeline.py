@@ -85,8 +85,12 @@ def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipel
     index_name = next(filter(folder.has, PIPELINE_INDEX_FILES), None)
     if not index_name:
         return None
-    if not any(variants_of(folder.inner(inner)) for inner in folder.subfolders()) and not variants_of(folder):
-        raise no_safetensors(folder, folder.all_files())
+    if not _has_inner_safetensors(folder):
+        if not variants_of(folder):
+            raise no_safetensors(folder, folder.all_files())
+        # Other tools use the index's name too, so it is not read where no sub-folder could be a component.
+        if not any("/" in name and is_weights(name) for name in folder.all_files()):
+            return None
     index = folder.read(index_name)
     names = [name for name in sorted(folder.subfolders()) if _is_component(name, index)]
     chosen = _choose_weights(folder, names, variant)
@@ -104,6 +108,11 @@ def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipel
         notes.append(f"{MODULAR_INDEX_FILE} still names the source's components: point it at the converted ones")
     components = {name: open_folder(folder.inner(name), chosen[name], origin.inner(name)) for name in chosen}
     return Pipeline(folder, replace(origin, variant=variant), index, components, copied, notes)
+
+
+def _has_inner_safetensors(folder: Folder) -> bool:
+    # A volume's `lost+found` cannot be listed.
+    return any(variants_of(folder.inner(name)) for name in sorted(folder.subfolders() - {"lost+found"}))
 
 
 def _is_component(name: str, index: dict[str, Any]) -> bool:

@@ -5,7 +5,14 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from narrowcast._checkpoint.markers import MARKER_FILES, MODELOPT_FILE
-from narrowcast._checkpoint.weight_files import MISTRAL_STEM, SUFFIX, is_safetensors, is_weights, split_variant
+from narrowcast._checkpoint.weight_files import (
+    MISTRAL_STEM,
+    SUFFIX,
+    is_safetensors,
+    is_usual_variant,
+    is_weights,
+    split_variant,
+)
 
 CONFIG_FILE = "config.json"
 MISTRAL_CONFIG_FILE = "params.json"
@@ -24,6 +31,7 @@ _NOT_WANTED = (
 )
 # What describes the source's quantization, or how it was made.
 _STALE = (MODELOPT_FILE, *MARKER_FILES, "recipe.yaml", "quant_log.csv", "modelopt_state.pth", "angelslim_config.json")
+_PREFERRED_BY_LOADERS = (f"model{SUFFIX}", f"diffusion_pytorch_model{SUFFIX}", ADAPTER_FILE)
 
 
 def is_unwanted(name: str) -> bool:
@@ -34,7 +42,7 @@ def sort_side_files(files: Iterable[str], rewritten: Collection[str]) -> tuple[l
     """The files that are wanted and those that are not, apart from the model's own shards, index and config."""
     present = set(files)
     names = present - {*rewritten, PROVENANCE_FILE}
-    unwanted = {name for name in names if is_unwanted(name) or _is_other_weights(name, present)}
+    unwanted = {name for name in names if is_unwanted(name) or _is_other_weights(name, present, rewritten)}
     # A config goes where its weights go.
     if MISTRAL_CONFIG_FILE in rewritten:
         unwanted.add(CONFIG_FILE)
@@ -45,13 +53,20 @@ def sort_side_files(files: Iterable[str], rewritten: Collection[str]) -> tuple[l
     return sorted(names - unwanted), sorted(names & unwanted)
 
 
-def _is_other_weights(name: str, present: Collection[str]) -> bool:
+def _is_other_weights(name: str, present: Collection[str], rewritten: Collection[str]) -> bool:
     """A sub-folder's own weights are wanted, as a sentence-transformers model needs them, but in one form only."""
     if "/" not in name and is_safetensors(name):
         return True
     if not is_weights(name):
         return False
     path = PurePosixPath(name)
-    plain = path.with_name(split_variant(path.name)[0])
+    plain_name, variant = split_variant(path.name)
+    if variant and not is_usual_variant(variant):
+        return False
+    plain = path.with_name(plain_name)
+    if variant and str(plain) in present:
+        return True
     twin = plain.with_name(f"model{SUFFIX}") if plain.name == "pytorch_model.bin" else plain.with_suffix(SUFFIX)
-    return any(other != path and str(other) in present for other in (plain, twin))
+    # Loaders prefer safetensors under the standard names. Under any other, a model's own code may ask for either file.
+    replacements = present if twin.name in _PREFERRED_BY_LOADERS else rewritten
+    return twin != path and str(twin) in replacements

@@ -9,7 +9,7 @@ from narrowcast._checkpoint.folders import Folder
 from narrowcast._checkpoint.header import Entry, Header, read_header
 from narrowcast._checkpoint.header_json import shortened
 from narrowcast._checkpoint.location import Origin
-from narrowcast._checkpoint.markers import embedded_quantization, find_quantization
+from narrowcast._checkpoint.markers import described_in, embedded_quantization, find_quantization
 from narrowcast._checkpoint.side_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,
@@ -137,5 +137,14 @@ def open_folder(folder: Folder, weights: WeightFiles, origin: Origin) -> Source:
 
 
 def _config_name(folder: Folder, shards: list[str]) -> str:
-    is_mistral = all(name.startswith(MISTRAL_STEM) for name in shards) and folder.has(MISTRAL_CONFIG_FILE)
-    return MISTRAL_CONFIG_FILE if is_mistral else CONFIG_FILE
+    is_mistral = all(re.match(rf"{MISTRAL_STEM}[.-]", name) for name in shards) and folder.has(MISTRAL_CONFIG_FILE)
+    if not is_mistral:
+        return CONFIG_FILE
+    # narrowcast 0.1.0 copied params.json as it was, and described its output in a config.json.
+    if _describes_layout(folder, CONFIG_FILE) and not _describes_layout(folder, MISTRAL_CONFIG_FILE):
+        return CONFIG_FILE
+    return MISTRAL_CONFIG_FILE
+
+
+def _describes_layout(folder: Folder, config_name: str) -> bool:
+    return any(described_in(folder.read_optional(config_name), str(folder)))

@@ -39,6 +39,9 @@ _VARIANT_NAMES = [
     )
 ]
 
+# Any word can be a variant, but only these surely are: `model.decoder.safetensors` may be a part of the model.
+USUAL_VARIANT = r"(?:b?f\d+|fp\d+\w*|b?float\d+\w*|int\d+|(?:non_?|no_)?ema)"
+
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
 
@@ -60,6 +63,11 @@ def split_variant(name: str) -> tuple[str, str | None]:
         if match := pattern.fullmatch(name):
             return match["before"] + match["after"], match["variant"]
     return name, None
+
+
+def is_usual_variant(variant: str | None) -> bool:
+    """Variants can be joined, as in `non_ema.fp16`."""
+    return variant is not None and all(re.fullmatch(USUAL_VARIANT, word) for word in variant.split("."))
 
 
 def is_safetensors(name: str) -> bool:
@@ -86,7 +94,7 @@ def variants_of(folder: Folder) -> dict[str | None, dict[str, str]]:
             plain, variant = split_variant(name)
             variants.setdefault(variant, {})[plain] = name
     # Beside variants of the model, a stray file is not the model's plain form.
-    if len(variants) > 1 and not any(map(_is_model_file, variants.get(None, ()))):
+    if any(map(is_usual_variant, variants)) and not any(map(_is_model_file, variants.get(None, ()))):
         variants.pop(None, None)
     return variants
 
@@ -95,6 +103,8 @@ def choose_weights(folder: Folder, variant: str | None) -> WeightFiles:
     variants = variants_of(folder)
     if not variants:
         raise no_safetensors(folder, folder.all_files())
+    if variant is None and _are_parts(variants):
+        variants = {None: {name: name for files in variants.values() for name in files.values()}}
     if variant is None and None not in variants:
         if len(variants) > 1:
             raise CheckpointError(f"{folder} has the variants {_named(variants)}: choose one with --variant")
@@ -119,6 +129,13 @@ def no_safetensors(folder: Folder, files: Iterable[str]) -> CheckpointError:
         if not name.startswith(_TRAINING_STATE) and (message := other_format(name)):
             return CheckpointError(f"{start}: {message}")
     return CheckpointError(f"{start}, and no other kind of weights is read")
+
+
+def _are_parts(variants: dict[str | None, dict[str, str]]) -> bool:
+    """Whether files that are named like variants make up one model, as `model.encoder` and `model.decoder` do."""
+    has_plain_model = any(map(_is_model_file, variants.get(None, ())))
+    has_index = any(is_index(name) for files in variants.values() for name in files)
+    return len(variants) > 1 and not (has_plain_model or has_index or any(map(is_usual_variant, variants)))
 
 
 def _named(variants: Iterable[str | None]) -> str:
