@@ -53,6 +53,7 @@ def test_the_checkpoint_is_replaced_and_all_else_survives(tmp_path, source, out,
     own = [
         *("notes.txt", ".git/HEAD", "style.safetensors", "model.backup.safetensors", "model_lora.safetensors"),
         *("adapter_model.safetensors", "adapter_config.json", "training_args.bin", "model.gguf"),
+        *("model.1.safetensors", "model.5000.safetensors", "pytorch_model.500.bin"),
         *("checkpoint-500/model.safetensors", "checkpoint-500/config.json", "1_Pooling/mine.txt"),
     ]
     fill(source, {"tokenizer.json": "new", "1_Pooling/config.json": "{}"})
@@ -79,6 +80,7 @@ def test_the_checkpoint_is_replaced_and_all_else_survives(tmp_path, source, out,
         ({"model.safetensors.index.json": "{", "model-00001-of-00002.safetensors": ""}, {}),
         ({"adapter_model.safetensors": "", "adapter_config.json": ""}, {"style.safetensors": ""}),
         ({"consolidated.safetensors": "", "params.json": "{}"}, {"tekken.json": ""}),
+        ({"consolidated.00.pth": "", "consolidated.01.safetensors": "", "params.json": "{}"}, {}),
         ({"model.safetensors": "", "quantization_map.json": "{}"}, {}),
         ({"modular_model_index.json": '{"unet": []}', "unet/diffusion_pytorch_model.safetensors": ""}, {"a.txt": ""}),
     ],
@@ -121,6 +123,7 @@ def test_a_pipeline_is_replaced_component_by_component(tmp_path):
     "names",
     [
         ["a.safetensors", "b.safetensors"],
+        ["model.1000.safetensors", "model.2000.safetensors"],
         ["a.safetensors", "notes.txt"],
         ["a.safetensors", "config.json"],
         ["llama/model.safetensors", "llama/config.json"],
@@ -311,3 +314,11 @@ def test_what_the_user_mends_after_a_kill_is_not_undone(tmp_path, monkeypatch, s
         nc.convert(source, out, to="f16")
     assert (out / "config.json").read_text() == "mine"
     assert files.read(out).keys() == {"old", "older"}
+
+
+def test_a_user_with_no_home_can_overwrite(monkeypatch, source, out):
+    pwd = pytest.importorskip("pwd")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    nc.convert(source, out, to="f16", overwrite=True)
+    assert files.read(out).keys() == files.read(source).keys()

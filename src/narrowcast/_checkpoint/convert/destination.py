@@ -63,7 +63,8 @@ def replaced_files(destination: Path, written: Collection[str], overwrite: bool)
     if all(path.name in _NOT_CONTENTS for path in destination.iterdir()):
         return set()
     old = checkpoint_files(destination, written)
-    holds_home = Path.home().resolve().is_relative_to(destination)
+    # `Path.home` raises for a container's user who has no home.
+    holds_home = Path(os.path.expanduser("~")).resolve().is_relative_to(destination)
     if holds_home or (not old and Path.cwd().is_relative_to(destination)):
         raise CheckpointError(f"{destination} is or holds the current or home folder: name a new folder inside it")
     if not old:

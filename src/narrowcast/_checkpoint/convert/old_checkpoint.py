@@ -15,20 +15,28 @@ from narrowcast._checkpoint.side_files import (
     MISTRAL_CONFIG_FILE,
     PIPELINE_INDEX_FILES,
 )
-from narrowcast._checkpoint.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX, is_index, is_weights
+from narrowcast._checkpoint.weight_files import (
+    INDEX_SUFFIX,
+    MISTRAL_STEM,
+    SHARD_NUMBERS,
+    SUFFIX,
+    USUAL_VARIANT,
+    is_index,
+    is_weights,
+)
 from narrowcast._errors import CheckpointError
 
-# Any word can be a variant, but `model.backup.safetensors` is more likely the user's own.
-_VARIANT = r"(\.(b?f\d+|fp\d+\w*|b?float\d+\w*|int\d+|(non_?|no_)?ema|\d+))?"
-_SERIES = rf"{_VARIANT}(\.safetensors)?([-_]\d+-of-\d+)?{_VARIANT}"
+# `model.backup.safetensors` and `model.5000.safetensors`, a training step's, are more likely the user's own.
+_VARIANT = rf"(\.{USUAL_VARIANT})?"
+_SERIES = rf"{_VARIANT}(\.safetensors)?([-_.]\d+-of-\d+)?{_VARIANT}"
 _INDEX = rf"(\.index{_VARIANT}\.json)?"
 
 # The names that loaders look for, with their shards, variants and indexes.
 _MODEL_FILE = re.compile(
-    rf"((model|pytorch_model|diffusion_pytorch_model|consolidated){_SERIES}\.safetensors"
+    rf"((model|pytorch_model|diffusion_pytorch_model){_SERIES}\.safetensors"
     rf"|(pytorch_model|diffusion_pytorch_model){_SERIES}\.bin"
     rf"|(flax_model|diffusion_flax_model){_SERIES}\.msgpack"
-    rf"|consolidated{_SERIES}\.pth?"
+    rf"|consolidated(\.\d\d)?{_SERIES}\.(safetensors|pth?)"
     rf"|tf_model{_SERIES}\.h5){_INDEX}"
 )
 _ADAPTER_WEIGHTS = {ADAPTER_FILE, "adapter_model.bin"}
