@@ -145,6 +145,9 @@ CAST = {"a.weight": FP8["a.weight"]}
         (FP8, None, compressed(strategy="spiral"), "strategy = spiral"),
         ({**CAST, "scaled_fp8": np.zeros(2, E4M3)}, None, None, "ComfyUI's scaled FP8"),
         ({**CAST, "a.scale_input": ONE}, None, None, "ComfyUI's scaled FP8"),
+        ({"a.W_q": random_bytes(8, 8)}, None, None, "HQQ"),
+        ({"a.W_q": weights(8, 8), "a.view_as_float": np.array(True)}, None, None, "HQQ"),
+        ({**INT8, "a.quant_bias": ONE}, None, None, "ModelSlim"),
         ({"a.wscales": ONE}, None, None, "Nunchaku"),
         ({**CAST, "a.w_scale": ONE}, None, None, "a.w_scale is part of a quantization of a.weight"),
         ({**CAST, "a.weight.block_scale": ONE}, None, None, "a.weight.block_scale is part"),
@@ -172,6 +175,12 @@ def test_models_that_quantize_their_latents_are_ordinary(tmp_path, converted, de
     kept = dict(CODEC)
     remove_markers(kept)
     assert kept == CODEC
+
+
+@pytest.mark.parametrize("name", ["W_q", "attention.W_q", "mlp.scale_input", "vq.quant_bias"])
+def test_a_float_parameter_with_a_common_name_is_ordinary(tmp_path, decoded, name):
+    tensors = {name: weights(8, 8, dtype=np.float32), "mlp.weight": weights(8, 8)}
+    assert_same(decoded(write(tmp_path / "source", tensors))[name], tensors[name])
 
 
 def test_markers_beside_wide_weights_are_leftovers(tmp_path, converted):

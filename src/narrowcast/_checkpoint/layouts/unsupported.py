@@ -30,7 +30,7 @@ _TELLTALES = {
     "reordered groups (actorder)": r"weight_g_idx",
     "rotations": r"hadamard_matrix|had_(left|right)",
     "AWQ smoothing": r"pre_quant_scale",
-    "HQQ": r"W_q",
+    "HQQ": r"W_q|view_as_float",
     "ExLlama": r"q_invperm|trellis",
     "Quanto": r"weight\._(data|scale).*",
     "torchao": r"_weight_(qdata|scale)",
@@ -42,6 +42,8 @@ _TELLTALES = {
 }
 _PATTERNS = {method: re.compile(rf"(^|\.)({pattern})$") for method, pattern in _TELLTALES.items()}
 _ANY_PATTERN = re.compile(rf"(?:^|\.)({'|'.join(_TELLTALES.values())})$")
+# Ordinary models have float parameters of these names too.
+_COMMON_NAMES = ("W_q", "scale_input", "quant_bias")
 
 # A marker with such a value says no more than the tensors' own dtypes do.
 _PLAIN_VALUE = re.compile(r"|none|null|false|0|(torch\.)?((b?f|fp|b?float)(8|16|32)|((fp|f|float)8[_-]?)?e\dm\d\w{,4})")
@@ -71,7 +73,7 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
     for method in _unreadable_methods(source, known_methods):
         raise source.fault(f"is quantized with {shortened(method)}, which cannot be read")
     for name, entry in source.entries.items():
-        if _ANY_PATTERN.search(name):
+        if _ANY_PATTERN.search(name) and not _is_ordinary_parameter(source, entry):
             method = next(method for method, pattern in _PATTERNS.items() if pattern.search(name))
             raise entry.fault(f"shows quantization with {method}, which cannot be read")
         if entry.dtype == "U32" and f"{name.removesuffix('.weight')}.scales" in source.entries:
@@ -95,6 +97,13 @@ def refuse_unknown_parts(scaled: list[Tensor], rest: list[Entry]) -> None:
         is_part = (module in scaled_modules or module in unscaled_modules) and _PART.fullmatch(part)
         if is_part or (module in unscaled_modules and _SCALE.fullmatch(part)):
             raise entry.fault(f"is part of a quantization of {module}.weight that cannot be read")
+
+
+def _is_ordinary_parameter(source: Source, entry: Entry) -> bool:
+    part = entry.name.rpartition(".")[2]
+    weight = source.entries.get(entry.name.removesuffix(part) + "weight")
+    is_beside_codes = weight is not None and _may_be_codes(weight)
+    return part in _COMMON_NAMES and entry.float_format is not None and not is_beside_codes
 
 
 def _split_module(name: str) -> tuple[str, str]:
