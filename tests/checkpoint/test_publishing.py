@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import ModelCard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from yaml import safe_load
 
 import narrowcast as nc
 from narrowcast._checkpoint.convert.publishing import CardFacts, model_card, provenance
@@ -49,7 +50,7 @@ def test_provenance_holds_no_path(source, monkeypatch):
     assert provenance(HUB, {})["source"] == "some/model"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_the_card_names_its_base_and_keeps_the_rest(encoding, line_end):
     card = model_card(CARD.replace("\n", line_end).encode(encoding), HUB, NVFP4)
@@ -63,6 +64,17 @@ def test_the_card_names_its_base_and_keeps_the_rest(encoding, line_end):
     assert card.endswith(TEXT.encode())
     assert b"\r" not in card
     assert all(text.encode() in card for text in (NVFP4.command, "vllm serve b", HUB.revision))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_card_that_is_not_utf8_is_kept_as_it_is(encoding):
+    assert model_card(CARD.encode(encoding), HUB, NVFP4) == CARD.encode(encoding)
+
+
+def test_metadata_keeps_its_values():
+    card = model_card(b"---\ntags: [16:9, 1_5, Off]\nto_dict: 1\ninference: false\n---\n", LOCAL, BF16)
+    expected = {"tags": ["16:9", "1_5", "Off", "narrowcast"], "to_dict": 1, "inference": False}
+    assert safe_load(card.split(b"---")[1]) == expected
 
 
 def test_going_back_to_bf16_removes_what_no_longer_holds():
@@ -79,7 +91,16 @@ def test_a_local_model_is_no_quantization_of_its_parent():
 
 
 @pytest.mark.parametrize(
-    "yaml", ["license: [mit", "just words", "a: 2024-13-45", "a: \x01", "a: " + "[" * 900 + "]" * 900]
+    "yaml",
+    [
+        "license: [mit",
+        "just words",
+        "a: 2024-13-45",
+        "a: \x01",
+        "a: !!bool x",
+        "a: !!timestamp x",
+        "a: " + "[" * 900 + "]" * 900,
+    ],
 )
 def test_broken_front_matter_is_kept_as_text(yaml):
     card = model_card(f"---\n{yaml}\n---\n{TEXT}".encode(), HUB, NVFP4)

@@ -3,11 +3,12 @@
 Neither holds a local path or a time, so that the same conversion gives the same bytes anywhere.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from narrowcast import __version__
 from narrowcast._checkpoint.location import Origin
@@ -20,6 +21,7 @@ _OUR_SECTION = re.compile(rf"^{_START}\n(?:(?!^{_START}$).)*?^{_END}$\n*", re.DO
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(?P<yaml>.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 # Cards with thousands of evaluation results reach a megabyte. PyYAML needs seconds for each.
 _LONGEST_FRONT_MATTER = 2_000_000
+_TEXT_IN_YAML_1_2 = re.compile(r"yes|no|on|off|\d+[:_][\d:_.]+", re.IGNORECASE)
 
 _QUANTIZATION_TAG = re.compile(
     r"(nv|mx)?(fp[468]|u?int[2-8]|nf4)([_-].*|a\d+)?|float[468](_.*)?|e\dm\d.*|w\d+a\d+.*|[2-8]-?bits?"
@@ -29,8 +31,14 @@ _QUANTIZATION_TAG = re.compile(
 # The source's evaluation results, and the credit for its quantization.
 _STALE_KEYS = ("model-index", "eval_results", "quantized_by")
 
-# Bytes that are not UTF-8 are taken as Windows-1252, each to a character of its own, so that none is lost.
-_STRAY_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
+
+class _Loader(yaml.SafeLoader):  # type: ignore[misc, unused-ignore]
+    """The Hub reads YAML 1.2, in which `no` is Norwegian and `16:9` is text. PyYAML makes them False and 969."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and _TEXT_IN_YAML_1_2.fullmatch(value):
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)
 
 
 @dataclass(frozen=True)
@@ -57,27 +65,22 @@ def provenance(origin: Origin, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def model_card(source_card: bytes | None, origin: Origin, facts: CardFacts) -> bytes:
-    """The source's card, with its metadata brought up to date, and a section on the conversion before its text."""
-    # Not ModelCard: it imports the Hub's whole HTTP client, and refuses cards that the Hub shows.
-    from huggingface_hub.repocard_data import CardData
+    """The source's card, with its metadata brought up to date, and a section on the conversion before its text.
 
-    metadata, text = _split(_decoded(source_card or b""))
-    _update(metadata, origin, facts)
-    data = CardData()
-    for key, value in metadata.items():
-        data[key] = value
-    front_matter = data.to_yaml(line_break="\n")
-    text = _OUR_SECTION.sub("", text).strip("\n")
-    parts = [f"---\n{front_matter}\n---", _section(origin, facts), text]
-    return ("\n\n".join(filter(None, parts)) + "\n").encode(errors="backslashreplace")
-
-
-def _decoded(card: bytes) -> str:
+    A card that is not UTF-8 cannot be edited without a risk to its text, so it stays as it is.
+    """
+    source_card = source_card or b""
     try:
-        text = card.decode(json.detect_encoding(card), "surrogateescape")
-    except UnicodeDecodeError:  # UTF-16 that was cut short.
-        text = card.decode(json.detect_encoding(card), "backslashreplace")
-    return re.sub(r"\r\n?", "\n", text.translate(_STRAY_BYTES))
+        card = source_card.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return source_card
+    metadata, text = _split(re.sub(r"\r\n?", "\n", card))
+    _update(metadata, origin, facts)
+    front_matter = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
+    text = _OUR_SECTION.sub("", text).strip("\n")
+    parts = [f"---\n{front_matter}---", _section(origin, facts), text]
+    # A local source's name may hold bytes that are no text.
+    return ("\n\n".join(filter(None, parts)) + "\n").encode(errors="backslashreplace")
 
 
 def _split(card: str) -> tuple[dict[str, Any], str]:
@@ -92,20 +95,13 @@ def _split(card: str) -> tuple[dict[str, Any], str]:
 
 
 def _parsed(front_matter: str) -> dict[str, Any] | None:
-    import yaml  # type: ignore[import-untyped, unused-ignore]
-
-    class Loader(yaml.SafeLoader):  # type: ignore[misc, unused-ignore]
-        """The Hub reads YAML 1.2, in which `language: no` is Norwegian and not False."""
-
-    booleans = {"true": True, "false": False}
-    Loader.add_constructor("tag:yaml.org,2002:bool", lambda _, node: booleans.get(node.value.lower(), node.value))
     if len(front_matter) > _LONGEST_FRONT_MATTER:
         return None
     try:
-        metadata = yaml.load(front_matter, Loader) or {}
+        metadata = yaml.load(front_matter, _Loader) or {}
         # What is nested too deeply to write again counts as unreadable too.
-        yaml.dump([[[[metadata]]]])
-    except (yaml.YAMLError, ValueError, RecursionError):
+        yaml.safe_dump([[[[metadata]]]])
+    except Exception:  # Besides its own errors, PyYAML lets out whatever a bad value causes in Python.
         return None
     return metadata if isinstance(metadata, dict) else None
 
@@ -118,9 +114,13 @@ def _update(metadata: dict[str, Any], origin: Origin, facts: CardFacts) -> None:
     if origin.model_id:
         metadata["base_model"] = origin.model_id
     if origin.model_id or metadata.get("base_model_relation") == "quantized":
-        metadata["base_model_relation"] = "quantized" if facts.is_quantized else None
+        metadata["base_model_relation"] = "quantized"
+        if not facts.is_quantized:
+            del metadata["base_model_relation"]
     old_tags = metadata.get("tags") or []
-    tags = [tag for tag in (old_tags if isinstance(old_tags, list) else [old_tags]) if not _is_quantization_tag(tag)]
+    if not isinstance(old_tags, list):
+        old_tags = [old_tags]
+    tags = [tag for tag in old_tags if not _is_quantization_tag(tag)]
     # Only tags that a later conversion knows to remove: `deepseek` and `gpt-oss` name models as well as layouts.
     ours = ["quantized", facts.target, facts.layout] if facts.is_quantized else []
     metadata["tags"] = tags + list(dict.fromkeys(filter(_is_quantization_tag, [*ours, "narrowcast"])))
