@@ -116,7 +116,7 @@ def test_the_cache_serves_when_the_hub_does_not(hub):
     [
         (["config.json", "pytorch_model.bin"], "some/model holds no .safetensors file: pytorch_model.bin is a PyTorch"),
         (["model_index.json", "unet/model.onnx"], "ONNX"),
-        (["config.json", "model.a.safetensors", "model.b.safetensors"], "variants a, b"),
+        (["config.json", "model.bf16.safetensors", "model.fp16.safetensors"], "variants bf16, fp16"),
     ],
 )
 def test_a_refusal_comes_before_any_download(hub, names, message):

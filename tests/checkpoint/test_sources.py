@@ -311,7 +311,7 @@ def make_huge(path):
     ids=["deep", "deeper", "crowded", "huge", "pipe", "device"],
 )
 def test_documents_have_limits(tmp_path, name, make, message):
-    make(fill(tmp_path, ["consolidated.safetensors"]) / name)
+    make(fill(tmp_path, ["consolidated.safetensors", f"unet/{UNET}.safetensors"]) / name)
     with pytest.raises(nc.CheckpointError, match=f"{name} .*{message}"):
         open_model(tmp_path)
 
@@ -369,3 +369,10 @@ def test_mistrals_files_as_the_first_release_wrote_them(tmp_path, source, conver
     assert actual.keys() == expected.keys()
     for name in expected:
         assert_same(actual[name], expected[name])
+
+
+def test_unusual_variants_are_known_by_their_equal_tensor_names(tmp_path):
+    for variant in ("small", "large"):
+        save_file({"a": weights(4)}, tmp_path / f"model.{variant}.safetensors")
+    with pytest.raises(nc.CheckpointError, match=r"is also in .*: choose one with --variant"):
+        open_model(tmp_path)

@@ -54,7 +54,9 @@ class Source:
         for header in self.shards.values():
             for entry in header.entries:
                 if (other := self.entries.setdefault(entry.name, entry)) is not entry:
-                    raise entry.fault(f"is also in {other.path}")
+                    are_variants = self.origin.variant is None and split_variant(Path(other.path).name)[1]
+                    advice = ": choose one with --variant" if are_variants else ""
+                    raise entry.fault(f"is also in {other.path}{advice}")
 
     def fault(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.path} {problem}")
