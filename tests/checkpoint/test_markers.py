@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import narrowcast as nc
@@ -11,7 +12,7 @@ from narrowcast._checkpoint.checkpoint import read_checkpoint
 from narrowcast._checkpoint.markers import remove_markers, without_markers
 from narrowcast._checkpoint.pipeline import open_model
 from narrowcast._checkpoint.windows import Window
-from tests.checkpoint.files import E4M3, assert_same, fp4_values, fp8_codes, random_bytes, weights, write
+from tests.checkpoint.files import E4M3, assert_same, fp4_values, fp8_codes, random_bytes, read, weights, write
 
 KEY = "_quantization_metadata"
 ONE = np.array(1, np.float32)
@@ -187,6 +188,17 @@ def test_markers_beside_wide_weights_are_leftovers(tmp_path, converted):
     stale = {"quantize_config.json": {"bits": 4}, "recipe.yaml": {}}
     converted(make(tmp_path / "source", {"a.weight": weights(8, 8)}, comfy("nvfp4"), stale), "f32")
     assert converted.report["left_out_files"] == list(stale)
+
+
+def test_a_file_of_the_first_release_opens_with_its_sources_stale_key(tmp_path, source, decoded):
+    path = tmp_path / "narrow.safetensors"
+    nc.convert(source / "model.safetensors", path, to="nvfp4")
+    expected = decoded(path)
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    save_file(read(path), path, metadata | {"quantization": "fp8_scaled"})
+    for name, values in decoded(path).items():
+        assert_same(values, expected[name])
 
 
 def test_stale_header_keys_are_dropped():

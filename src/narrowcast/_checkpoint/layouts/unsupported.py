@@ -18,6 +18,7 @@ from narrowcast._checkpoint.markers import (
     is_config_marker,
     is_header_marker,
     is_torchao_record,
+    metadata_object,
 )
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.tensors import Tensor
@@ -198,6 +199,9 @@ def _unknown_markers(source: Source) -> Iterator[str]:
 
 
 def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
+    # narrowcast 0.1.0 described a lone file's layout in its header, and kept the source's stale keys beside that.
+    if metadata_object(header, QUANTIZATION_KEYS[0]).get("quant_method") == "compressed-tensors":
+        return
     is_mlx = header.metadata.get("format") == "mlx"
     if is_mlx and any(entry.dtype == "U32" and _may_be_codes(entry) for entry in header.entries):
         yield "MLX"
