@@ -25,20 +25,26 @@ def planner(make: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
     uncached = cast(Callable[..., _Plan], make)
 
     @functools.lru_cache(maxsize=2048, typed=True)
-    def without_records(*arguments: Any) -> _Plan | None:
-        """None if an argument is a format's or a scheme's record. Other calls are spared the search for names."""
-        return None if format_names(arguments) else uncached(*arguments)
+    def by_equality(*arguments: Any) -> tuple[_Plan, list[tuple[int, Any]]]:
+        """The plan, and the formats and schemes from which it took its names, each with its position."""
+        records = [(position, argument) for position, argument in enumerate(arguments) if format_names([argument])]
+        return uncached(*arguments), records
 
     @functools.lru_cache(maxsize=2048, typed=True)
-    def with_records(names: tuple[str, ...], *arguments: Any) -> _Plan:
+    def by_names(names: tuple[str, ...], *arguments: Any) -> _Plan:
         return uncached(*arguments)
 
-    _settings.on_reload += [without_records.cache_clear, with_records.cache_clear]
+    _settings.on_reload += [by_equality.cache_clear, by_names.cache_clear]
 
     @functools.wraps(make, updated=())
     def plan(*arguments: Any) -> _Plan:
         try:
-            return without_records(*arguments) or with_records(format_names(arguments), *arguments)
+            found, records = by_equality(*arguments)
+            for position, record in records:
+                # An equal record may have other names. Most calls pass the same object, and need not look.
+                if arguments[position] is not record:
+                    return by_names(format_names(arguments), *arguments)
+            return found
         except TypeError:
             pass
         # Perhaps an argument had no hash. The checks say what is wrong with it.
