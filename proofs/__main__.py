@@ -37,7 +37,7 @@ def _parser():
 
 def _add_architecture_options(command):
     command.add_argument("--only", dest="model_types", action="append", metavar="MODEL_TYPE")
-    command.add_argument("--scheme", dest="schemes", action="append", choices=architectures.SCHEMES)
+    command.add_argument("--scheme", dest="schemes", action="append", choices=architectures.CASES)
     command.add_argument("--jobs", type=_positive, default=1, metavar="N", help="architectures to check at once")
     command.add_argument("--cache", metavar="DIR", help="keep the tiny models here, and reuse those that are there")
     command.add_argument("--results", metavar="FILE.json", help="write every outcome and its reason")

@@ -4,7 +4,6 @@ They come from the converter's own table of runtimes, and from the results of `p
 """
 
 import json
-import re
 
 from narrowcast._checkpoint.activations import WEIGHT_ONLY, dynamic_activations
 from narrowcast._checkpoint.convert.target import layouts_for
@@ -90,7 +89,7 @@ def versions():
 def proof():
     records = json.loads(RESULTS.read_text(encoding="utf-8"))["architectures"]
     built = sum("unbuilt" not in record for record in records.values())
-    headings = ("Scheme", "Match", "Said not to load", "False alarm", "Refused by `convert`", "Silent failure")
+    headings = ("Conversion", "Match", "Said not to load", "False alarm", "Refused by `convert`", "Silent failure")
     rows = [
         (f"`{scheme}`", *(count[outcome] for outcome in outcomes.OUTCOMES))
         for scheme, count in outcomes.counts(records).items()
@@ -101,8 +100,8 @@ def proof():
 def rewritten(page):
     """The page with each section between `<!-- NAME -->` and `<!-- end -->` made anew."""
     for make in (commands, schemes, versions, proof):
-        before, _, after = re.split(rf"(?<=<!-- {make.__name__} -->\n)(.*?)(?=<!-- end -->)", page, flags=re.DOTALL)
-        page = f"{before}{make()}\n{after}"
+        before, start, rest = page.partition(f"<!-- {make.__name__} -->\n")
+        page = f"{before}{start}{make()}\n{rest[rest.index('<!-- end -->') :]}"
     return page
 
 

@@ -15,6 +15,13 @@ from pathlib import Path
 from proofs.architectures import outcomes
 
 SCHEMES = ("fp8_channel", "fp8_block", "nvfp4", "int4_group")
+_FP8_OUTPUTS = dict.fromkeys(("*.o_proj.*", "*.out_proj.*", "*attention.output.*"), "fp8_channel")
+CASES = {
+    **{scheme: {"to": scheme} for scheme in SCHEMES},
+    "picked": {"to": "fp8_block", "runtime": "transformers"},
+    "mixed": {"to": "mxfp4", "overrides": _FP8_OUTPUTS | {"*.1.*.k_proj.*": "keep"}},
+}
+"""The options of each conversion."""
 
 
 def prove(model_types=None, schemes=None, jobs=1, cache=None, results=None):
@@ -24,7 +31,7 @@ def prove(model_types=None, schemes=None, jobs=1, cache=None, results=None):
 
     records = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for model_type, record in examine_all(model_types, schemes or SCHEMES, jobs, Path(cache or scratch).resolve()):
+        for model_type, record in examine_all(model_types, schemes or CASES, jobs, Path(cache or scratch).resolve()):
             records[model_type] = record
             print(outcomes.progress(model_type, record), flush=True)
     if results:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import narrowcast as nc
-from proofs.architectures import running
+from proofs.architectures import CASES, running
 from proofs.architectures.exceptions import RESULT_TOLERANCES
 from proofs.architectures.outcomes import FALSE_ALARM, MATCHES, REFUSED, SILENT_FAILURE, WARNED
 
@@ -44,7 +44,7 @@ class Checker:
     def _outcome(self, scheme, scratch):
         output = scratch / "output"
         try:
-            report = nc.convert(self.tiny.checkpoint, output, to=scheme)
+            report = nc.convert(self.tiny.checkpoint, output, **CASES[scheme])
         except nc.CheckpointError as error:
             return REFUSED, str(error)
         loads, reason, line = promise(report)

@@ -70,6 +70,9 @@ def forward(model, inputs):
     # A few models draw random numbers even in evaluation.
     torch.manual_seed(0)
     output = reader(model)(**inputs)
+    if "text_embeds" in output and "image_embeds" in output:
+        # The logits of CLIP and its like are one number for one pair.
+        return torch.cat([output["text_embeds"].flatten(), output["image_embeds"].flatten()])
     return output["logits"] if "logits" in output else _first_tensor(output)
 
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import narrowcast as nc
-from proofs.architectures import SCHEMES, outcomes
+from proofs.architectures import CASES, SCHEMES, outcomes
 from proofs.commands import ROOT
 
 torch = pytest.importorskip("torch")
@@ -51,11 +51,11 @@ def test_a_dozen_architectures_have_no_silent_failure(tmp_path):
     assert {name: record.get("inputs") for name, record in records.items()} == DOZEN
     assert {name for name, record in records.items() if not record["generates"]} == {"bert", "wav2vec2"}
     for name, record in records.items():
-        assert tuple(record["schemes"]) == SCHEMES
+        assert list(record["schemes"]) == list(CASES)
         # A report that gave up on every model would have no silent failure either.
         assert record["schemes"]["fp8_channel"] == {"outcome": outcomes.MATCHES}, name
     for name in ("llama", "gemma3", "qwen3_vl", "whisper", "t5", "bert"):
-        assert {result["outcome"] for result in records[name]["schemes"].values()} == {outcomes.MATCHES}, name
+        assert {records[name]["schemes"][scheme]["outcome"] for scheme in SCHEMES} == {outcomes.MATCHES}, name
 
 
 @pytest.fixture(scope="module")
