@@ -1,5 +1,7 @@
 """`--set`: several schemes in one checkpoint."""
 
+import json
+
 import pytest
 
 import narrowcast as nc
@@ -61,6 +63,28 @@ def test_keep_keeps_a_scaled_tensors_codes(source, converted, to, layout):
     assert (converted.report["layout"], converted.report["tensors"][DOWN]["action"]) == (layout, "keep codes")
     assert_same(read(output)[DOWN], read(first)[DOWN])
     assert nc.compare(first, output)["tensors"][DOWN] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"to": "e4m3"}, "plain cast"), ({"to": "bf16", "rule": "bogus"}, "rule must be")]
+)
+def test_the_schemes_that_are_kept_are_checked_like_those_that_are_named(source, converted, options, message):
+    with pytest.raises(ValueError, match=message):
+        converted(converted(source, "fp8_channel"), overrides={DOWN: "keep"}, **options)
+
+
+def test_keeping_a_wide_tensor_keeps_the_scaled_ones_that_are_fused_with_it(source, converted):
+    first = converted(source, "fp8_channel", skip="*.k_proj.*")
+    with pytest.raises(nc.CheckpointError, match="unless all have one scheme"):
+        converted(first, "bf16", overrides={"*.k_proj.*": "keep"}, runtime="vllm")
+
+
+def test_the_records_name_what_was_written(source, converted):
+    output = converted(source, "int4_group", block=(1, 32), overrides={DOWN: "mxfp4"})
+    options = json.loads((output / "narrowcast.json").read_text())["options"]
+    assert files.model_contents(converted(source, **options)) == files.model_contents(output)
+    card = (converted(source, "nvfp4", overrides={"*": "fp8_channel"}) / "README.md").read_text()
+    assert "- fp8_channel" in card and "- nvfp4" not in card
 
 
 def test_a_mix_that_only_our_layout_holds(source, converted):

@@ -21,8 +21,8 @@ from narrowcast._cli import main
 from tests.checkpoint import files
 
 HUB, LOCAL = Origin("some/model", "1" * 40), Origin(local_name="out")
-NVFP4 = CardFacts("nvfp4", "compressed-tensors", True, "narrowcast convert a b --to nvfp4", {"vllm": "vllm serve b"})
-BF16 = CardFacts("bf16", None, False, "narrowcast convert a b --to bf16", {})
+NVFP4 = CardFacts(["nvfp4"], "compressed-tensors", True, "narrowcast convert a b --to nvfp4", {"vllm": "vllm serve b"})
+BF16 = CardFacts(["bf16"], None, False, "narrowcast convert a b --to bf16", {})
 TEXT = "# Café\n\nText.\n\n---\n\nMore text.\n"
 CARD = f"""---
 license: apache-2.0

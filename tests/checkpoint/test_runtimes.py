@@ -162,7 +162,9 @@ def test_a_kind_of_scheme_prefers_the_sources_codes(sources, converted):
         ({"to": "fp8_group", "runtime": "vllm"}, nc.CheckpointError, "use --to fp8_channel --for vllm"),
         ({"to": "fp8_block", "runtime": "vllm", "activations": "none"}, nc.CheckpointError, "without --activations"),
         ({"to": "nvfp4", "runtime": "vllm", "layout": "narrowcast"}, nc.CheckpointError, "only narrowcast reads"),
-        ({"to": "nvfp4", "runtime": "vllm", "only": "*"}, nc.CheckpointError, None),
+        ({"to": "nvfp4", "runtime": "vllm", "only": "*embed*"}, nc.CheckpointError, "the embedding.*without --only"),
+        ({"to": "mxfp4", "runtime": "vllm", "block": (1, 64)}, nc.CheckpointError, "nvfp4 --for vllm, without --block"),
+        ({"to": "mxfp8", "runtime": "sglang", "rule": "floor"}, nc.CheckpointError, "--for sglang, without --rule"),
         ({"to": "nvfp4", "activations": "dynamic"}, ValueError, "need calibration"),
         ({"to": "nvfp4", "activations": "static"}, ValueError, "activations must be one of"),
         ({"to": "bf16", "activations": "dynamic"}, ValueError, "applies only to a scheme"),
@@ -202,6 +204,23 @@ def test_layers_that_a_runtimes_kernel_cannot_take_stay_wide(tmp_path):
     report = planned(source, "fp8_block", runtime="vllm")
     assert {name.split(".")[-2] for name in report["left_wide"]} == {"q_proj", "k_proj", "v_proj", "down_proj"}
     assert loads(planned(source, "fp8_block", activations="dynamic"))["vllm"] is False
+
+
+def test_advice_does_not_leave_most_of_a_model_wide(tmp_path):
+    tensors = files.llama(width=192) | {f"{LAYER}.mlp.down_proj.weight": weights(192, 256)}
+    reason = planned(write(tmp_path / "source", tensors), "fp8_block")["runtimes"]["vllm"]["reason"]
+    assert advised_options(reason) == {"to": "fp8_channel", "runtime": "vllm"}
+
+
+def test_a_width_that_fits_nowhere_is_given_as_the_cause(sources):
+    with pytest.raises(nc.CheckpointError, match=r"multiple of 128, not 192; use --to fp8_channel"):
+        planned(sources["narrow"], "fp8_block", runtime="vllm")
+
+
+def test_a_part_of_a_fused_layer_that_the_source_left_wide_moves_the_rest_only_for_an_engine(sources, converted):
+    source = converted(sources["dense"], "fp8_channel", skip="*.k_proj.*")
+    assert attention(*"qv") <= scaled(planned(source, "fp8_channel"))
+    assert not attention(*"qkv") & scaled(planned(source, "fp8_channel", runtime="vllm"))
 
 
 def attention(*parts, layer=0):
@@ -285,6 +304,7 @@ def test_gpt_oss_gets_its_own_layout(tmp_path):
     for runtime in (*ENGINES, "transformers"):
         report = planned(source, "fp4", runtime=runtime)
         assert (report["target"], report["layout"], loads(report)[runtime]) == ("mxfp4", "gpt-oss", True)
+    assert loads(planned(source, "fp8_channel"))["sglang"] is False
 
 
 def tensor_scales(folder):

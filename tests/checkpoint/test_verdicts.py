@@ -61,6 +61,7 @@ def test_every_cell_of_the_table(sources, converted, kind, layout, to):
         *((kind, to, {"skip": "*.experts.*"}) for kind in ("experts", "stacks") for to in ("fp8_channel", "mxfp4")),
         ("experts", "fp8_channel", {"skip": "*.experts.1.*"}),
         ("experts", "fp8_channel", {"only": ["*_proj.weight", "*.gate.weight"]}),
+        ("experts", "int8_channel", {"activations": "dynamic"}),
         ("dense", "int4_group", {"only": "*.weight"}),
     ],
     ids=str,
@@ -76,6 +77,11 @@ def test_an_engines_output_runs_with_its_activations_rounded(sources, converted,
     model = run_line(converted.report["load_lines"]["transformers"])
     actual, expected = model(TOKENS)[0].float(), loaded(converted(output, "bf16"))[1].float()
     assert 0 < (actual - expected).norm() < 0.1 * expected.norm()
+
+
+def test_an_embeddings_indices_are_not_taken_for_activations(sources, converted):
+    converted(sources / "dense", "fp8_channel", only="*.weight", activations="dynamic")
+    assert run_line(converted.report["load_lines"]["transformers"])(TOKENS)[0].isfinite().all()
 
 
 def test_gpt_oss_runs_by_the_reports_line(tmp_path, converted):

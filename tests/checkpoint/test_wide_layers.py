@@ -53,7 +53,7 @@ def test_a_tower_that_is_named_is_converted_and_the_report_says_what_follows(tmp
     converted(source, "nvfp4", overrides={"*attn.*": "fp8_channel"})
     assert tower not in changed(converted.report)
     with pytest.raises(nc.CheckpointError, match=r"may build visual without quantization.*without --only"):
-        converted(source, "nvfp4", only="*attn*", runtime="sglang")
+        converted(source, "nvfp4", only="*visual*", runtime="sglang")
 
 
 @pytest.mark.parametrize("others", [{}, {"text_model.layers.0.fc1.weight": weights(8, 32), "logit_scale": weights(1)}])
@@ -87,6 +87,7 @@ def test_values_that_need_float32_keep_it(tmp_path, converted, to, ending):
         stored = read(converted(source, to, **options))
         assert_same(stored[name], CLOSE)
         assert stored[norm].itemsize == 2
+    assert_same(read(converted(source, "e4m3", only="model.*"))[name], CLOSE)
     assert read(converted(source, to, overrides={name: to}))[name].itemsize == 2
 
 

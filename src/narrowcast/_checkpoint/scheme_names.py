@@ -57,9 +57,14 @@ def block_kind(scheme: Scheme) -> str:
 
 def family_of(scheme: Scheme) -> str:
     """The scheme's name, whatever the size of its groups or tiles. The tables of runtimes and architectures use it."""
+    return _known_family(scheme) or describe(scheme.element, scheme)
+
+
+@functools.lru_cache(256)
+def _known_family(scheme: Scheme) -> str | None:
     for name, known in _relatives(scheme).items():
         if block_kind(known) == block_kind(scheme):
             return name
     if scheme.element == IntFormat(scheme.element.bits) and is_wide(scheme.scale):
         return f"int{scheme.element.bits}_{block_kind(scheme)}"
-    return describe(scheme.element, scheme)
+    return None

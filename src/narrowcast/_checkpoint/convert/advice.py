@@ -9,13 +9,16 @@ from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, targets_for
 from narrowcast._checkpoint.convert.target import Target, layouts_for, target_options
+from narrowcast._checkpoint.convert.wishes import is_wide_format
 from narrowcast._checkpoint.models.model import Kind
 from narrowcast._checkpoint.runtimes.records import Answer, Runtime
 from narrowcast._checkpoint.runtimes.table import DIFFUSERS
 from narrowcast._checkpoint.runtimes.verdicts import pipeline_verdict, verdict
 from narrowcast._errors import CheckpointError
 from narrowcast._formats import BFLOAT16, Format, IntFormat
-from narrowcast._schemes import Scheme
+from narrowcast._schemes import Scheme, rules_for
+
+_TOLERATED_SHARE = 0.25
 
 
 def overall_verdict(runtime: Runtime, components: Sequence[Component], choices: Sequence[Choice]) -> Answer:
@@ -69,18 +72,34 @@ def working_options(runtime: Runtime, request: Request, components: Sequence[Com
     """The nearest options whose output the runtime loads. Each is tried on a sample of the model's layers."""
     if not any(component.model.kind in (*runtime.kinds, Kind.UNKNOWN) for component in components):
         return None
-    for trial in _trials(runtime, request):
-        try:
-            choices = [
-                choose(component, component.sample(trial.globs), best_recipe(component, trial), to_file=False)
-                for component in components
-            ]
-        except CheckpointError:
-            continue
-        converting = [choice for choice in choices if choice.converted]
-        if converting and overall_verdict(runtime, components, choices).loads is not False:
-            return _options_text(runtime, request, converting[0])
-    return None
+    trials = _trials(runtime, request)
+    working = [choices for trial in trials if (choices := _working_choices(runtime, trial, components))]
+    if narrow := [choices for choices in working if not is_wide_format(choices[0].recipe.target)]:
+        # Options that load only because they leave most of the model wide are poor advice.
+        enough = min(map(_share_left_wide, narrow)) + _TOLERATED_SHARE
+        working = [choices for choices in narrow if _share_left_wide(choices) <= enough]
+    if not working:
+        return None
+    return _options_text(runtime, request, next(choice for choice in working[0] if choice.converted))
+
+
+def _working_choices(runtime: Runtime, trial: Request, components: Sequence[Component]) -> list[Choice] | None:
+    try:
+        choices = [
+            choose(component, component.sample(trial.globs), best_recipe(component, trial), to_file=False)
+            for component in components
+        ]
+    except ValueError:
+        return None
+    converts = any(choice.converted for choice in choices)
+    return choices if converts and overall_verdict(runtime, components, choices).loads is not False else None
+
+
+def _share_left_wide(choices: list[Choice]) -> float:
+    transfers = [(choice, transfer) for choice in choices for transfer in choice.transfers]
+    wide = sum(transfer.source.size for choice, transfer in transfers if transfer.source.name in choice.left_wide)
+    scaled = sum(transfer.source.size for _, transfer in transfers if transfer.target.scheme)
+    return wide / max(wide + scaled, 1)
 
 
 def _trials(runtime: Runtime, request: Request) -> Iterator[Request]:
@@ -104,13 +123,15 @@ def _nearest_kinds(target: Target) -> tuple[str, ...]:
 
 
 def _options_text(runtime: Runtime, asked: Request, choice: Choice) -> str:
-    recipe = choice.recipe
-    words = target_options(recipe.target)
-    if isinstance(recipe.target, Scheme) and recipe.layout and recipe.layout.name != layouts_for(recipe.target)[0]:
+    recipe, target = choice.recipe, choice.recipe.target
+    words = target_options(target)
+    if isinstance(target, Scheme) and recipe.layout and recipe.layout.name != layouts_for(target)[0]:
         words += ["--layout", recipe.layout.name]
     dropped = {
         "--only": asked.only != recipe.request.only,
         "--set": asked.overrides != recipe.request.overrides,
+        "--block": asked.has_block and "--block" not in words,
+        "--rule": bool(asked.rule) and not (isinstance(target, Scheme) and asked.rule in rules_for(target)),
         "--activations": bool(asked.activations),
         "--layout": bool(asked.layout) and "--layout" not in words,
     }

@@ -28,6 +28,7 @@ class Component:
         self.fusion = Fusion(self.model)
         self.wide_layers = WideLayers(self.model)
         self._matches: dict[str, set[str]] = {}
+        self._samples: dict[tuple[str, ...], list[Tensor]] = {}
 
     @property
     def is_auxiliary(self) -> bool:
@@ -61,11 +62,16 @@ class Component:
 
     def sample(self, globs: Iterable[str]) -> list[Tensor]:
         """A few whole layers that stand for all, so that many ways of converting can be tried quickly."""
-        matches = [self.matching(glob) for glob in globs]
+        key = tuple(globs)
+        if key not in self._samples:
+            self._samples[key] = self._sample([self.matching(glob) for glob in key])
+        return self._samples[key]
+
+    def _sample(self, matches: list[set[str]]) -> list[Tensor]:
+        """Of tensors that are alike, one for each combination of globs that they match, with its fused neighbours."""
         chosen: set[str] = set()
         for group in self._alike:
-            # The same layer must be first in every group, whatever the order of the files.
-            ordered = sorted((tensor.name for tensor in group), reverse=True)
-            chosen.update({tuple(name in match for match in matches): name for name in ordered}.values())
+            one_of_each = {tuple(tensor.name in match for match in matches): tensor.name for tensor in group}
+            chosen.update(one_of_each.values())
         keys = {self.fusion.key(name) for name in chosen}
         return [tensor for tensor in self.tensors if self.fusion.key(tensor.name) in keys]

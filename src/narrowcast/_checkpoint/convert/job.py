@@ -12,7 +12,7 @@ from narrowcast._checkpoint.convert.plan import Plan, make_plan
 from narrowcast._checkpoint.convert.publishing import CARD_FILE, CardFacts, model_card, provenance
 from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, override_name
-from narrowcast._checkpoint.convert.target import Target, name_of
+from narrowcast._checkpoint.convert.target import Target, name_and_block, name_of
 from narrowcast._checkpoint.convert.wishes import is_wide_format
 from narrowcast._checkpoint.models.model import Kind
 from narrowcast._checkpoint.pipeline import Pipeline, by_prefix
@@ -68,9 +68,10 @@ class Job:
 
     def _options(self) -> dict[str, Any]:
         """Those that decide the output's bytes, under the names that `nc.convert` gives them."""
-        request = self.request
+        request, (name, block) = self.request, name_and_block(self.target)
         return {
-            "to": name_of(self.target),
+            "to": name,
+            "block": block,
             "runtime": request.runtime and request.runtime.name,
             "layout": self.layout,
             "activations": request.activations,
@@ -87,8 +88,9 @@ class Job:
             if (value := getattr(origin, option)) and (origin.model_id or option != "revision"):
                 words += [f"--{option}", value]
         lines = self.load_lines(_CARD_PLACEHOLDER)
+        schemes: list[Target] = [group.scheme for plan in self.plans for group in plan.choice.outcome.groups]
         facts = CardFacts(
-            name_of(self.target),
+            list(dict.fromkeys(map(name_of, schemes or [self.target]))),
             self.layout,
             is_quantized=bool(self.layout) or not is_wide_format(self.target),
             command=shlex.join(words),

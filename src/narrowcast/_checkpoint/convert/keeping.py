@@ -10,14 +10,21 @@ from narrowcast._formats import E4M3, E4M3FNUZ, E8M0, FLOAT16, FLOAT32, Format, 
 from narrowcast._schemes import Scheme
 
 
-def kept_scale_format(source: Tensor, target: Tensor, scheme: Scheme) -> Format | None:
-    """The format that holds the source's scales exactly, if its codes can go into the target as they are."""
+def has_same_codes(source: Tensor, scheme: Scheme) -> bool:
+    """Whether the source's codes mean the same in the scheme, whatever its blocks. In FNUZ they mean half."""
     origin = source.pieces[0]
     if not origin.scheme or origin.zero_points or origin.scheme.two_level != scheme.two_level:
+        return False
+    return origin.format == scheme.element or (origin.format, scheme.element) == (E4M3, E4M3FNUZ)
+
+
+def kept_scale_format(source: Tensor, target: Tensor, scheme: Scheme) -> Format | None:
+    """For a source that `has_same_codes`: the format that holds its scales exactly, if its blocks are the target's."""
+    origin = source.pieces[0]
+    assert origin.scheme
+    if not _blocks_agree(source, target):
         return None
-    doubles = (origin.format, scheme.element) == (E4M3, E4M3FNUZ)
-    if (origin.format != scheme.element and not doubles) or not _blocks_agree(source, target):
-        return None
+    doubles = origin.format != scheme.element
     scale = origin.scheme.scale
     if is_wide(scheme.scale):
         # Twice a float16 scale may overflow.

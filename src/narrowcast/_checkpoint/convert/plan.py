@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from narrowcast._checkpoint.convert.calibration import carried_scales
+from narrowcast._checkpoint.convert.carried_scales import carried_scales
 from narrowcast._checkpoint.convert.choice import Choice
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.shard import Shard

@@ -4,7 +4,7 @@ Neither holds a local path or a time, so that the same conversion gives the same
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,8 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc, unused-ignore]
 
 @dataclass(frozen=True)
 class CardFacts:
-    target: str
+    targets: Sequence[str]
+    """The schemes that the output has, or its one format."""
     layout: str | None
     is_quantized: bool
     command: str
@@ -122,7 +123,7 @@ def _update(metadata: dict[str, Any], origin: Origin, facts: CardFacts) -> None:
         old_tags = [old_tags]
     tags = [tag for tag in old_tags if not _is_quantization_tag(tag)]
     # Only tags that a later conversion knows to remove: `deepseek` and `gpt-oss` name models as well as layouts.
-    ours = ["quantized", facts.target, facts.layout] if facts.is_quantized else []
+    ours = ["quantized", *facts.targets, facts.layout] if facts.is_quantized else []
     metadata["tags"] = tags + list(dict.fromkeys(filter(_is_quantization_tag, [*ours, "narrowcast"])))
 
 
@@ -136,10 +137,11 @@ def _section(origin: Origin, facts: CardFacts) -> str:
     if given := [f"{label} {_code(value)}" for label, value in details.items() if value]:
         source += f" ({', '.join(given)})"
     layout = f", in the {_code(facts.layout)} layout," if facts.layout else ""
+    targets = " and ".join(map(_code, facts.targets))
     verb = "quantized" if facts.is_quantized else "converted"
     paragraphs = [
         "## Quantization" if facts.is_quantized else "## Conversion",
-        f"This is {source}, {verb} to {_code(facts.target)}{layout} by narrowcast {__version__}:",
+        f"This is {source}, {verb} to {targets}{layout} by narrowcast {__version__}:",
         _fenced(facts.command),
     ]
     for runtime, line in facts.load_lines.items():

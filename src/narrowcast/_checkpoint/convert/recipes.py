@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from narrowcast._checkpoint.convert.choice import ActivationPolicy, Choice, Recipe, choose
+from narrowcast._checkpoint.convert.choice import Choice, choose
 from narrowcast._checkpoint.convert.component import Component
-from narrowcast._checkpoint.convert.request import KEEP, Request, activations_fault, check_layout
+from narrowcast._checkpoint.convert.request import KEEP, Request, activations_fault, check_options
+from narrowcast._checkpoint.convert.steps import ActivationPolicy, Recipe
 from narrowcast._checkpoint.convert.target import Target, layouts_for
-from narrowcast._checkpoint.convert.wishes import kept_scheme
+from narrowcast._checkpoint.convert.wishes import Wishes, kept_scheme
 from narrowcast._checkpoint.layouts import WRITABLE
 from narrowcast._checkpoint.layouts.base import WritableLayout
 from narrowcast._checkpoint.runtimes.records import Runtime
@@ -29,11 +30,13 @@ def best_recipe(component: Component, request: Request) -> Recipe:
 def _drawbacks(runtime: Runtime, choice: Choice) -> tuple[int, ...]:
     """What counts against a recipe, the worst first. Of equal recipes, the earliest is taken."""
     outcome, loads = choice.outcome, verdict(runtime, choice.outcome).loads
+    if loads is False or not choice.converted:
+        # If all fail, the preferred one explains best why.
+        return (True,)
     model = outcome.model
     left_wide = [model.tensors[name] for name in choice.left_wide]
     return (
-        not choice.converted,
-        loads is False,
+        False,
         any(model.experts_module(tensor) is not None for tensor in left_wide),
         loads is None,
         sum(transfer.action == "quantize" and bool(transfer.source.scheme) for transfer in choice.transfers),
@@ -50,10 +53,10 @@ def _recipes(component: Component, request: Request) -> Iterator[Recipe]:
 
 def _layouts(component: Component, request: Request, target: Target) -> list[WritableLayout | None]:
     named = request.schemes(target)
-    schemes = list(dict.fromkeys([*named, *_kept_schemes(component, request)]))
+    schemes = list(dict.fromkeys([*named, *_kept_schemes(component, request, target)]))
+    check_options(request, target, schemes)
     if not schemes:
         return [None]
-    check_layout(request.layout, schemes)
     able = layouts_for(*schemes)
     source_layout = component.checkpoint.layout
     if request.layout:
@@ -68,11 +71,17 @@ def _layouts(component: Component, request: Request, target: Target) -> list[Wri
     return [WRITABLE[name] for name in names]
 
 
-def _kept_schemes(component: Component, request: Request) -> list[Scheme]:
-    last_match = {name: override for glob, override in request.overrides for name in component.matching(glob)}
-    skipped = {name for glob in request.skip for name in component.matching(glob)}
-    kept = (t for t in component.tensors if t.scheme and last_match.get(t.name) == KEEP and t.name not in skipped)
-    return [scheme for tensor in kept if (scheme := kept_scheme(tensor))]
+def _kept_schemes(component: Component, request: Request, target: Target) -> list[Scheme]:
+    """The source's schemes that `keep` brings into the output, also through the layers that move with a kept one."""
+    if all(override is not KEEP for _, override in request.overrides):
+        return []
+    runtime, wishes = request.runtime, Wishes(component, request, target, keeps_codes=False)
+    schemes = []
+    for layer in component.fusion.layers(component.tensors, fuses=bool(runtime and runtime.is_engine)):
+        for tensor, wish in zip(layer.tensors, wishes.of_layer(layer, moves_together=bool(runtime)), strict=True):
+            if wish.target is KEEP and (scheme := kept_scheme(tensor)):
+                schemes.append(scheme)
+    return schemes
 
 
 def _activation_policies(request: Request) -> list[ActivationPolicy]:

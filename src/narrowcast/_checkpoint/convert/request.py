@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Final, Literal, TypeAlias
+from enum import Enum
+from typing import Any, Final, TypeAlias
 
 from narrowcast._api.arguments import one_of
 from narrowcast._checkpoint.activations import WEIGHT_ONLY, dynamic_activations
@@ -23,9 +24,16 @@ from narrowcast._errors import CheckpointError
 from narrowcast._formats import Format, FormatLike, is_wide
 from narrowcast._schemes import Scheme, rules_for
 
-KEEP: Final = "keep"
 
-Override: TypeAlias = Target | Literal["keep"]
+class Keep(Enum):
+    """What `--set GLOB=keep` asks for: the tensor as it is in the source."""
+
+    KEEP = "keep"
+
+
+KEEP: Final = Keep.KEEP
+
+Override: TypeAlias = Target | Keep
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class Request:
     overrides: tuple[tuple[str, Override], ...] = ()
     runtime: Runtime | None = None
     activations: str | None = None
+    has_block: bool = False
+    """Whether `--block` shaped the targets."""
 
     @property
     def globs(self) -> list[str]:
@@ -70,7 +80,7 @@ class Request:
 
 
 def override_name(override: Override) -> str:
-    return KEEP if isinstance(override, str) else name_of(override)
+    return KEEP.value if override is KEEP else name_of(override)
 
 
 def parse_request(
@@ -96,6 +106,7 @@ def parse_request(
         _overrides(overrides, chosen),
         chosen,
         None if activations is None else one_of("activations", activations, ("none", "dynamic")),
+        has_block=block is not None,
     )
     return _with_usable_targets(request)
 
@@ -147,7 +158,7 @@ def _overrides(overrides: Any, runtime: Runtime | None) -> tuple[tuple[str, Over
         raise TypeError(f"overrides must be a dict from globs to targets, not {overrides!r}")
     parsed: list[tuple[str, Override]] = []
     for glob, to in overrides.items():
-        keeps = isinstance(to, str) and to.lower() == KEEP
+        keeps = isinstance(to, str) and to.lower() == KEEP.value
         parsed.append((glob, KEEP if keeps else targets_for(to, runtime)[0]))
     return tuple(parsed)
 
@@ -157,7 +168,9 @@ def _with_usable_targets(request: Request) -> Request:
     usable, errors = [], []
     for target in request.targets:
         try:
-            _check(request, target)
+            # What `keep` keeps may have scales, which only the source can tell.
+            if request.schemes(target) or all(override is not KEEP for _, override in request.overrides):
+                check_options(request, target, request.schemes(target))
             usable.append(target)
         except ValueError as error:
             errors.append(error)
@@ -166,16 +179,13 @@ def _with_usable_targets(request: Request) -> Request:
     return replace(request, targets=tuple(usable))
 
 
-def _check(request: Request, target: Target) -> None:
-    schemes = request.schemes(target)
+def check_options(request: Request, target: Target, schemes: list[Scheme]) -> None:
+    """Raise unless the options fit an output that has these schemes."""
     if not schemes:
-        # What `keep` keeps may have scales.
-        may_be_scaled = any(override == KEEP for _, override in request.overrides)
-        for option in ("layout", "rule"):
-            if getattr(request, option) is not None and not may_be_scaled:
+        given = {"layout": request.layout, "rule": request.rule, "activations": request.activations == "dynamic"}
+        for option, value in given.items():
+            if value:
                 raise _no_scales(option, target)
-        if request.activations == "dynamic" and not may_be_scaled:
-            raise _no_scales("activations", target)
         return
     for format in (target, *(override for _, override in request.overrides)):
         if isinstance(format, Format) and not is_wide(format):
@@ -186,12 +196,12 @@ def _check(request: Request, target: Target) -> None:
     if request.rule is not None:
         rules = dict.fromkeys(rule for scheme in schemes for rule in rules_for(scheme))
         one_of("rule", request.rule, tuple(rules), " for this scheme")
-    check_layout(request.layout, schemes)
+    _check_layout(request.layout, schemes)
     if fault := activations_fault(request.activations, WRITABLE[request.layout or layouts_for(*schemes)[0]], schemes):
         raise ValueError(fault)
 
 
-def check_layout(layout: str | None, schemes: list[Scheme]) -> None:
+def _check_layout(layout: str | None, schemes: list[Scheme]) -> None:
     able = layouts_for(*schemes)
     if layout is not None and layout not in able:
         one = "" if WRITABLE[layout].mixes_schemes or len(schemes) == 1 else ", one at a time"

@@ -34,14 +34,19 @@ def name_of(target: Target) -> str:
     return describe(target.element, target) if isinstance(target, Scheme) else target.name
 
 
-def target_options(target: Target) -> list[str]:
-    """The command-line options that ask for a target."""
+def name_and_block(target: Target) -> tuple[str, tuple[int, int] | None]:
+    """The `to` and `block` that ask for a target, as far as it has a name."""
     if isinstance(target, Format):
-        return ["--to", (*ALIASES.get(target.name, ()), target.name)[0]]
+        return (*ALIASES.get(target.name, ()), target.name)[0], None
     family = family_of(target)
-    if name_of(target) in TARGET_SCHEMES or family not in TARGET_SCHEMES or not target.block:
-        return ["--to", name_of(target)]
-    return ["--to", family, "--block", "x".join(map(str, target.block))]
+    if name_of(target) in TARGET_SCHEMES or family not in TARGET_SCHEMES:
+        return name_of(target), None
+    return family, target.block
+
+
+def target_options(target: Target) -> list[str]:
+    name, block = name_and_block(target)
+    return ["--to", name, *(["--block", f"{block[0]}x{block[1]}"] if block else [])]
 
 
 def layouts_for(*schemes: Scheme) -> list[str]:

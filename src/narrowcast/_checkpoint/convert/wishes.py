@@ -1,10 +1,10 @@
 """What the options and the defaults ask for each tensor, before anything checks that it can be done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from narrowcast._checkpoint.convert.component import Component
-from narrowcast._checkpoint.convert.request import Override, Request
+from narrowcast._checkpoint.convert.request import KEEP, Override, Request
 from narrowcast._checkpoint.convert.target import Target
 from narrowcast._checkpoint.models.fusion import Layer
 from narrowcast._checkpoint.models.model import Role
@@ -18,10 +18,11 @@ class Cause(IntEnum):
     """What a wish comes from. Among fused tensors, the highest wins."""
 
     DEFAULT = 0
-    MUST_STAY_WIDE = 1
-    ONLY = 2
-    SET = 3
-    SKIP = 4
+    WIDE_IN_SOURCE = 1
+    MUST_STAY_WIDE = 2
+    ONLY = 3
+    SET = 4
+    SKIP = 5
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Wishes:
         component, request = self._component, self._request
         named: dict[str, Wish] = {}
         for glob in request.only:
-            names = self._meant_by(glob, self._target) if is_wide_format(self._target) else component.matching(glob)
+            names = self._meant_by_only(glob)
             named |= dict.fromkeys(names, Wish(self._target, Cause.ONLY))
         for position, (glob, target) in enumerate(request.overrides):
             named |= dict.fromkeys(self._meant_by(glob, target), Wish(target, Cause.SET, position))
@@ -66,19 +67,28 @@ class Wishes:
             named |= dict.fromkeys(component.matching(glob), _SKIPPED)
         return named
 
+    def _meant_by_only(self, glob: str) -> set[str]:
+        """With no runtime named, `--only` takes routers, towers and embeddings at its word."""
+        if self._request.runtime:
+            return self._meant_by(glob, self._target)
+        return self._without_precise(self._component.matching(glob), self._target)
+
+    def _without_precise(self, names: set[str], target: Target) -> set[str]:
+        return {name for name in names if not self._is_too_precise(self._model.tensors[name], target)} or names
+
     def _meant_by(self, glob: str, target: Override) -> set[str]:
         """The matches of a glob, without those that the target would harm, unless it matches no others.
 
         So `*.mlp.*` passes over a router and its bias, and `lm_head.weight` does mean the head.
         """
         names, tensors = self._component.matching(glob), self._model.tensors
-        if isinstance(target, str):
+        if target is KEEP:
             return names
         if is_wide_format(target):
-            return {name for name in names if not self._is_too_precise(tensors[name], target)} or names
+            return self._without_precise(names, target)
         linear = {name for name in names if self._is_linear(tensors[name])}
         ordinary = {name for name in linear if not self._wide_part(tensors[name], target)}
-        return ordinary or linear or {name for name in names if len(tensors[name].shape) > 1}
+        return ordinary or linear or {name for name in names if len(tensors[name].shape) > 1} or names
 
     def _is_linear(self, tensor: Tensor) -> bool:
         return self._model.role(tensor) in (Role.LINEAR, Role.EXPERTS)
@@ -114,7 +124,7 @@ class Wishes:
             who = self._request.runtime.title if self._request.runtime else "some runtimes"
             return _stays_wide(f"{who} may build {part} without quantization")
         if self._follows_source and not tensor.scheme:
-            return _stays_wide("the source's config leaves it wide")
+            return Wish(None, Cause.WIDE_IN_SOURCE, reason="the source's config leaves it wide")
         return self._chosen
 
     def of_layer(self, layer: Layer, *, moves_together: bool) -> list[Wish]:
@@ -123,9 +133,12 @@ class Wishes:
         if len(wishes) == 1:
             return wishes
         strongest = max(wishes, key=lambda wish: (wish.cause, wish.position))
-        if strongest.cause == Cause.MUST_STAY_WIDE and not is_wide_format(self._target):
-            return [strongest] * len(wishes)
-        return [strongest] * len(wishes) if moves_together and strongest.cause > Cause.MUST_STAY_WIDE else wishes
+        is_binding = strongest.cause == Cause.MUST_STAY_WIDE or (moves_together and strongest.cause != Cause.DEFAULT)
+        # A wide target has nothing that fusing could break.
+        if not is_binding or (strongest.reason and is_wide_format(self._target)):
+            return wishes
+        follower = replace(strongest, reason=strongest.reason and "it is fused with a layer that stays wide")
+        return [wish if wish.reason and strongest.reason else follower for wish in wishes]
 
 
 def _stays_wide(reason: str) -> Wish:
@@ -139,4 +152,4 @@ def kept_scheme(tensor: Tensor) -> Scheme | None:
 
 
 def resolved(wish: Wish, tensor: Tensor) -> Target | None:
-    return kept_scheme(tensor) if isinstance(wish.target, str) else wish.target
+    return kept_scheme(tensor) if wish.target is KEEP else wish.target

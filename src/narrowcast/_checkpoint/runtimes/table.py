@@ -146,6 +146,7 @@ TRANSFORMERS = Runtime(
     rows=(
         Row(CT, "fp8_group fp8_block mxfp8", runs(), fails("it takes FP8 experts with at most one scale for a row")),
         Row(CT, "nvfp4", runs(), fails("it leaves out the experts' global scale: wrong values, and no error")),
+        Row(CT, "int8_*", runs(), fails("it takes integer experts only if they are packed"), ("dynamic", "static")),
         Row(CT, "*", runs(), runs()),
         Row(DEEPSEEK, "*", runs(rule=equal_tiles), runs(rule=equal_tiles)),
         Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs()),
