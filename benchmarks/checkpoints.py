@@ -2,12 +2,11 @@
 
     python benchmarks/checkpoints.py [--folder SCRATCH] [--json FILE]
 
-It takes about five minutes and 8 GB of disk, and exits nonzero if a target is missed. Sources are in the page cache,
-and nothing is flushed to the disk, by the copy or by the conversions.
+It takes about ten minutes and 8 GB of disk, and exits nonzero if a target is missed. Sources are in the page cache.
+A conversion flushes its output to the disk, so the copy is followed by `sync`. compressed-tensors flushes nothing.
 """
 
 import argparse
-import compileall
 import json
 import os
 import shutil
@@ -15,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -131,8 +129,9 @@ def run_compressed_tensors(source, output):
 def benchmark(folder):
     # In another process, because a child's peak memory starts from its parent's.
     subprocess.run([sys.executable, __file__, "--make-sources", folder], check=True)
-    # As pip does for an installed package, and has done for the peer.
-    compileall.compile_dir(Path(find_spec("narrowcast").origin).parent, quiet=1)
+    # Both sides get cached bytecode, however they were installed. Without it the peer takes twice as long.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
     os.sync()
     output, rows = folder / "output", []
 
@@ -140,18 +139,22 @@ def benchmark(folder):
         missed = met is False or (ours and cost.peak_mb > MOST_MEMORY_MB)
         rows.append({"source": source, "work": work, **cost._asdict(), "note": note, "missed": missed})
         figures = f"{cost.seconds:7.2f} {cost.cpu_seconds:7.2f} {cost.peak_mb:8.0f}"
-        print(f"{source:8} {work:36} {figures}  {note}{'  MISSED' * missed}", flush=True)
+        print(f"{source:8} {work:54} {figures}  {note}{'  MISSED' * missed}", flush=True)
 
-    print(f"{'source':8} {'work':36} {'seconds':>7} {'CPU':>7} {'peak MB':>8}")
-    peer = measure([sys.executable, __file__, "--peer", folder / "model", output], output, 2)
+    print(f"{'source':8} {'work':54} {'seconds':>7} {'CPU':>7} {'peak MB':>8}")
+    peer = measure([sys.executable, __file__, "--peer", folder / "model", output], output, 3)
     record("model", "compressed-tensors, nvfp4", peer, ours=False)
+    imports = f"import os, compressed_tensors.compressors; os.mkdir({str(output)!r})"
+    record(
+        "model", "compressed-tensors, only imported", measure([sys.executable, "-c", imports], output, 3), ours=False
+    )
     for target in ("nvfp4", "nvfp4 --rule amax"):
         cost = measure(conversion(folder / "model", output, target), output, 5)
         speedup = peer.seconds / cost.seconds
         record("model", target, cost, f"{speedup:.1f} times faster", speedup >= LEAST_SPEEDUP)
     for source, targets, repeats in (("tenfold", PLAIN_RULES, 3), ("tensor", PLAIN_RULES[:-1], 2)):
-        copy = measure(["cp", "-R", folder / source, output], output, 3)
-        record(source, "cp", copy, ours=False)
+        copy = measure(["sh", "-c", 'cp -R "$0" "$1" && sync', folder / source, output], output, 3)
+        record(source, "cp and sync", copy, ours=False)
         for target in targets:
             cost = measure(conversion(folder / source, output, target), output, repeats)
             copies = cost.seconds / copy.seconds
@@ -162,6 +165,7 @@ def benchmark(folder):
         ("tenfold", "f32 --threads 64"),
         ("row", "fp8_channel"),
         ("many", "nvfp4"),
+        ("many", "int8_channel --for vllm --set *.1*.mlp.*=fp8_channel"),
     ):
         record(source, target, measure(conversion(folder / source, output, target), output, 1))
     subprocess.run(
