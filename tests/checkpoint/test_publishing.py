@@ -132,7 +132,7 @@ def test_a_converted_folder_is_ready_to_publish(smollm2, converted):
         "quantized",
         "apache-2.0",
     )
-    assert "fp8_channel" in card.data.tags
+    assert "fp8_channel" in card.data.tags and "onnx" not in card.data.tags
 
 
 @pytest.mark.parametrize(

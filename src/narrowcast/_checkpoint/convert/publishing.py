@@ -28,6 +28,8 @@ _QUANTIZATION_TAG = re.compile(
     r"|quanti[sz](ed|ation)|compressed[_-]tensors|llm-?compressor|modelopt|model optimizer|narrowcast",
     re.IGNORECASE,
 )
+# These name other forms of the weights, which are not copied.
+_OTHER_WEIGHTS_TAGS = ("onnx", "transformers.js", "openvino", "coreml", "gguf")
 # The source's evaluation results, and the credit for its quantization.
 _STALE_KEYS = ("model-index", "eval_results", "quantized_by")
 
@@ -121,10 +123,14 @@ def _update(metadata: dict[str, Any], origin: Origin, facts: CardFacts) -> None:
     old_tags = metadata.get("tags") or []
     if not isinstance(old_tags, list):
         old_tags = [old_tags]
-    tags = [tag for tag in old_tags if not _is_quantization_tag(tag)]
+    tags = [tag for tag in old_tags if not _is_stale_tag(tag)]
     # Only tags that a later conversion knows to remove: `deepseek` and `gpt-oss` name models as well as layouts.
     ours = ["quantized", *facts.targets, facts.layout] if facts.is_quantized else []
     metadata["tags"] = tags + list(dict.fromkeys(filter(_is_quantization_tag, [*ours, "narrowcast"])))
+
+
+def _is_stale_tag(tag: Any) -> bool:
+    return _is_quantization_tag(tag) or tag in _OTHER_WEIGHTS_TAGS
 
 
 def _is_quantization_tag(tag: Any) -> bool:
