@@ -201,6 +201,45 @@ def test_a_file_of_the_first_release_opens_with_its_sources_stale_key(tmp_path, 
         assert_same(values, expected[name])
 
 
+def with_stale_marker(folder, metadata, fields):
+    """As the first release copied it from a source that had been decoded to bf16 before."""
+    path, config_path = folder / "model.safetensors", folder / "config.json"
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata() | metadata
+    save_file(read(path), path, metadata)
+    config_path.write_text(json.dumps(json.loads(config_path.read_text()) | fields))
+    return folder
+
+
+STALE_MARKERS = [
+    ({}, {"quantization": {"bits": 4, "group_size": 64}}),
+    ({}, {"text_config": {"quantization": {"bits": 4, "group_size": 64}}}),
+    ({}, {"quantize": "gptq"}),
+    ({}, {"quantization_bit": 4}),
+    ({"quantization": "fp8_scaled"}, {}),
+    ({"a.weight": '{"_type": "Float8Tensor"}'}, {}),
+]
+
+
+@pytest.mark.parametrize("layout", ["narrowcast", "compressed-tensors"])
+@pytest.mark.parametrize(("metadata", "fields"), STALE_MARKERS)
+def test_a_folder_of_the_first_release_opens_with_a_stale_marker(source, converted, decoded, layout, metadata, fields):
+    folder = converted(source, "nvfp4", layout=layout)
+    expected = decoded(folder)
+    (folder / "narrowcast.json").unlink()
+    result = decoded(with_stale_marker(folder, metadata, fields))
+    assert result.keys() == expected.keys()
+    for name, values in result.items():
+        assert_same(values, expected[name])
+
+
+@pytest.mark.parametrize(("metadata", "fields"), STALE_MARKERS)
+def test_a_marker_added_to_a_later_releases_folder_is_refused(source, converted, metadata, fields):
+    folder = with_stale_marker(converted(source, "nvfp4"), metadata, fields)
+    with pytest.raises(nc.CheckpointError, match="which cannot be read"):
+        converted(folder, "bf16")
+
+
 def test_stale_header_keys_are_dropped():
     kept = {"format": "pt", "modelspec.title": "quantized", "ss_quantize": "1", "quantize.embedding.weight": "tied"}
     stale = (

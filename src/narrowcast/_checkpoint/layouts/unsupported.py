@@ -7,6 +7,7 @@ from typing import Any
 from narrowcast._checkpoint.header import Entry, Header
 from narrowcast._checkpoint.header_json import shortened
 from narrowcast._checkpoint.layouts.comfyui import declared_layers
+from narrowcast._checkpoint.layouts.first_release import is_from_first_release
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
 from narrowcast._checkpoint.markers import (
     COMFYUI_KEY,
@@ -18,7 +19,6 @@ from narrowcast._checkpoint.markers import (
     is_config_marker,
     is_header_marker,
     is_torchao_record,
-    metadata_object,
 )
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.tensors import Tensor
@@ -71,7 +71,10 @@ _SCALE = re.compile(r"(?!(dora|logit|layer)_).*scal(e|ing).*")
 
 
 def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
-    for method in _unreadable_methods(source, known_methods):
+    # Our own description of a checkpoint is complete, whatever else its config and its metadata say.
+    is_ours = any(METADATA_KEY in header.metadata for header in source.shards.values()) or is_from_first_release(source)
+    methods = _unknown_in(source.quantization, known_methods) if is_ours else _unreadable_methods(source, known_methods)
+    for method in methods:
         raise source.fault(f"is quantized with {shortened(method)}, which cannot be read")
     for name, entry in source.entries.items():
         if _ANY_PATTERN.search(name) and not _is_ordinary_parameter(source, entry):
@@ -79,8 +82,7 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
             raise entry.fault(f"shows quantization with {method}, which cannot be read")
         if entry.dtype == "U32" and f"{name.removesuffix('.weight')}.scales" in source.entries:
             raise entry.fault("shows quantization with MLX, which cannot be read")
-    # What narrowcast's own layout describes is complete, whatever else the user put in its metadata.
-    if any(METADATA_KEY in header.metadata for header in source.shards.values()):
+    if is_ours:
         return
     declared_layers(source)
     # With only wide tensors, a marker is a leftover from before the weights were decoded.
@@ -130,13 +132,17 @@ def _unreadable_methods(source: Source, known_methods: list[str]) -> Iterator[st
         if isinstance(value, dict) and value.keys() >= {"bits", "group_size"} and "quant_method" not in value:
             yield "MLX"
     for description in (source.quantization, *described_in(source.config, str(source.path))):
-        if method := _unknown_method(description, known_methods):
-            yield method
-        yield from _unknown_options(description)
+        yield from _unknown_in(description, known_methods)
     for section in sections:
         for key, value in section.items():
             if is_config_marker(key, value) and not _is_understood(source, key, value):
                 yield f"{key} = {value} in its {source.config_name}"
+
+
+def _unknown_in(description: dict[str, Any], known_methods: list[str]) -> Iterator[str]:
+    if method := _unknown_method(description, known_methods):
+        yield method
+    yield from _unknown_options(description)
 
 
 def _unknown_method(description: dict[str, Any], known_methods: list[str]) -> str | None:
@@ -199,9 +205,6 @@ def _unknown_markers(source: Source) -> Iterator[str]:
 
 
 def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
-    # narrowcast 0.1.0 described a lone file's layout in its header, and kept the source's stale keys beside that.
-    if metadata_object(header, QUANTIZATION_KEYS[0]).get("quant_method") == "compressed-tensors":
-        return
     is_mlx = header.metadata.get("format") == "mlx"
     if is_mlx and any(entry.dtype == "U32" and _may_be_codes(entry) for entry in header.entries):
         yield "MLX"
