@@ -153,3 +153,11 @@ def test_the_cards_command_gives_the_same_bytes_anywhere(tmp_path, monkeypatch, 
     with pytest.raises(SystemExit, match="0"):
         main(shlex.split(re.search(r"^narrowcast (convert .*)", first["README.md"].decode(), re.M)[1]))
     assert files.contents(Path("THIS_MODEL")) == first
+
+
+@pytest.mark.parametrize("name", ["README.md", "narrowcast.json"])
+def test_a_folder_with_the_name_of_a_written_file_is_left_out(source, converted, name):
+    (source / name).mkdir()
+    (source / name / "notes.txt").write_text("notes")
+    assert (converted(source, "nvfp4") / name).is_file()
+    assert converted.report["left_out_files"] == [f"{name}/notes.txt"]

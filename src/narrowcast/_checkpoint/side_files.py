@@ -21,6 +21,7 @@ ADAPTER_FILE = f"adapter_model{SUFFIX}"
 MODULAR_INDEX_FILE = "modular_model_index.json"
 PIPELINE_INDEX_FILES = ("model_index.json", MODULAR_INDEX_FILE)
 PROVENANCE_FILE = "narrowcast.json"
+CARD_FILE = "README.md"
 
 # The same weights for other runtimes, and what training leaves behind. A copy would not match the new checkpoint.
 _NOT_WANTED = (
@@ -31,11 +32,13 @@ _NOT_WANTED = (
 )
 # What describes the source's quantization, or how it was made.
 _STALE = (MODELOPT_FILE, *MARKER_FILES, "recipe.yaml", "quant_log.csv", "modelopt_state.pth", "angelslim_config.json")
+# Folders with the name of a file that every conversion writes.
+_IN_THE_WAY = (f"{CARD_FILE}/", f"{PROVENANCE_FILE}/")
 _PREFERRED_BY_LOADERS = (f"model{SUFFIX}", f"diffusion_pytorch_model{SUFFIX}", ADAPTER_FILE)
 
 
 def is_unwanted(name: str) -> bool:
-    return name in _STALE or any(fnmatchcase(name, pattern) for pattern in _NOT_WANTED)
+    return name in _STALE or name.startswith(_IN_THE_WAY) or any(fnmatchcase(name, pattern) for pattern in _NOT_WANTED)
 
 
 def sort_side_files(files: Iterable[str], rewritten: Collection[str]) -> tuple[list[str], list[str]]:

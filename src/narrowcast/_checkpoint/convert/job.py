@@ -9,7 +9,7 @@ from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unlo
 from narrowcast._checkpoint.convert.choice import Choice, choose
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.plan import Plan, make_plan
-from narrowcast._checkpoint.convert.publishing import CARD_FILE, CardFacts, model_card, provenance
+from narrowcast._checkpoint.convert.publishing import CardFacts, model_card, provenance
 from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, override_name
 from narrowcast._checkpoint.convert.target import Target, name_and_block, name_of
@@ -19,7 +19,7 @@ from narrowcast._checkpoint.pipeline import Pipeline, by_prefix
 from narrowcast._checkpoint.runtimes.hugging_face import pipeline_line
 from narrowcast._checkpoint.runtimes.records import Answer
 from narrowcast._checkpoint.runtimes.table import DIFFUSERS, RUNTIMES
-from narrowcast._checkpoint.side_files import PROVENANCE_FILE
+from narrowcast._checkpoint.side_files import CARD_FILE, PROVENANCE_FILE
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.stamps import Stamp, stamp
 from narrowcast._errors import CheckpointError

@@ -14,8 +14,6 @@ from narrowcast import __version__
 from narrowcast._checkpoint.location import Origin
 from narrowcast._checkpoint.side_files import PROVENANCE_FILE
 
-CARD_FILE = "README.md"
-
 _START, _END = "<!-- narrowcast: start -->", "<!-- narrowcast: end -->"
 _OUR_SECTION = re.compile(rf"^{_START}\n(?:(?!^{_START}$).)*?^{_END}$\n*", re.DOTALL | re.MULTILINE)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(?P<yaml>.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
