@@ -1,8 +1,21 @@
 """Check narrowcast at a depth that the test suite has no time for. The exit status is 1 if a check fails."""
 
 import argparse
+import os
 
-from proofs import architectures, division, fences, headers, large, mutations, processors, sweep, versions, workload
+from proofs import (
+    architectures,
+    division,
+    fences,
+    headers,
+    kernels,
+    large,
+    mutations,
+    processors,
+    sweep,
+    versions,
+    workload,
+)
 from tests import oracle
 from tests.api.harness import BACKENDS
 
@@ -19,7 +32,7 @@ _ON_BACKENDS = {
 def _parser():
     parser = argparse.ArgumentParser(prog="python -m proofs", description=__doc__)
     commands, made = parser.add_subparsers(required=True, metavar="CHECK"), {}
-    for module in (*_ON_BACKENDS, processors, versions, mutations, division, architectures):
+    for module in (*_ON_BACKENDS, processors, versions, mutations, division, architectures, kernels):
         text = module.prove.__doc__
         made[module] = commands.add_parser(module.__name__.removeprefix("proofs."), help=text, description=text)
         made[module].set_defaults(module=module)
@@ -32,6 +45,7 @@ def _parser():
     made[versions].add_argument("--only", dest="ages", action="append", choices=("oldest", "newest"))
     made[versions].add_argument("--python", help="the interpreter to make the environments from")
     _add_architecture_options(made[architectures])
+    _add_kernel_options(made[kernels])
     return parser
 
 
@@ -41,6 +55,19 @@ def _add_architecture_options(command):
     command.add_argument("--jobs", type=_positive, default=1, metavar="N", help="architectures to check at once")
     command.add_argument("--cache", metavar="DIR", help="keep the tiny models here, and reuse those that are there")
     command.add_argument("--results", metavar="FILE.json", help="write every outcome and its reason")
+
+
+def _add_kernel_options(command):
+    command.add_argument("--against", metavar="COMMIT", help="print only what differs from that commit's kernels")
+    command.add_argument("--target", dest="targets", action="append", choices=kernels.NAMES)
+    command.add_argument("--case", dest="pattern", default="", metavar="TEXT", help="only cases whose name has this")
+    command.add_argument("--into", type=_new_folder, metavar="DIR", help="write the kernels into a new folder")
+
+
+def _new_folder(text):
+    if os.path.lexists(text):
+        raise argparse.ArgumentTypeError(f"{text} is there already")
+    return text
 
 
 def _positive(text):

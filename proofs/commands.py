@@ -8,10 +8,10 @@ ROOT = Path(__file__).parent.parent
 TEST_TOOLS = ("pytest", "hypothesis")
 
 
-def run(*command, **environment):
-    """Run a command in the checkout, with its source first on Python's path."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")} | environment
-    subprocess.run(list(map(str, command)), cwd=ROOT, env=environment, check=True)
+def run(*command, root=ROOT, **environment):
+    """Run a command in a checkout, with its source first on Python's path."""
+    environment = os.environ | {"PYTHONPATH": str(root / "src")} | environment
+    subprocess.run(list(map(str, command)), cwd=root, env=environment, check=True)
 
 
 def pytest(*arguments):

@@ -4,7 +4,7 @@ from narrowcast._backends.base import Backend
 from tests.api.harness import Substitute
 
 
-class _Recorder(Backend):
+class Recorder(Backend):
     def __init__(self, machine):
         super().__init__(machine)
         self.launches = []
@@ -15,11 +15,15 @@ class _Recorder(Backend):
     compile = source
 
     def prepare(self, launch, memory):
-        return lambda arrays, numbers: self.launches.append(launch)
+        return lambda *arguments: self.launches.append(launch)
+
+
+def launches(machine, call):
+    recorder = Recorder(machine)
+    with Substitute("recorder", 0, lambda: recorder).selected():
+        call()
+    return recorder.launches
 
 
 def lowered_kernels(machine, call):
-    recorder = _Recorder(machine)
-    with Substitute("recorder", 0, lambda: recorder).selected():
-        call()
-    return [recorder.lowered(launch.work, launch.tiling) for launch in recorder.launches]
+    return [Recorder(machine).lowered(launch.work, launch.tiling) for launch in launches(machine, call)]
