@@ -20,9 +20,11 @@ from tests.checkpoint.files import contents, write
 
 # Stops itself once two and a half of four shards are written.
 STOPPED_RUN = """
-import os, resource, sys, time
+import os, resource, signal, sys, time
 import narrowcast as nc
 
+# A shell starts a background job with SIGINT ignored, and its children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 source, destination, how = sys.argv[1:]
 done = 0
 
