@@ -1,4 +1,4 @@
-"""The calls whose kernels are printed: every kind of work, on shapes that take each of the schedules' paths.
+"""The calls whose kernels are printed: every kind of work, on flat, ragged and very large shapes.
 
 No kernel runs, so the arrays are never filled, and even the largest takes no memory.
 """
@@ -10,6 +10,7 @@ import numpy as np
 
 import narrowcast as nc
 from narrowcast._api.statistics import largest_magnitude, squared_norms
+from narrowcast._formats import numpy_dtype
 from tests import oracle
 
 _FLAT, _MATRIX, _RAGGED, _PAST_32_BITS = (2**20,), (256, 1024), (3, 129, 161), (2**31 + 64,)
@@ -26,7 +27,7 @@ _SCHEMES = {
 
 
 def _empty(dtype, shape=_FLAT):
-    return np.empty(shape, oracle.FORMATS[dtype].dtype if dtype in oracle.FORMATS else dtype)
+    return np.empty(shape, numpy_dtype(dtype))
 
 
 def _call(function, dtype, shape, /, *arguments, **options):

@@ -37,7 +37,7 @@ def verdict(key, old, new):
 
 
 def report(old, new):
-    """Print the differences that matter, then a count for each target. Returns whether all is the same."""
+    """Print the differences that matter, then a count for each target. True if none was changed or removed."""
     keys = sorted(old.keys() | new.keys())
     with ProcessPoolExecutor() as pool:
         verdicts = list(pool.map(verdict, keys, map(old.get, keys), map(new.get, keys), chunksize=16))

@@ -1,5 +1,6 @@
 """The machines that kernels are printed for. None of them has to be here."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,12 +23,15 @@ class Target(NamedTuple):
 
 
 def _cpu(triple, name, native=True):
+    # Finding a processor's features compiles a probe for each.
+    processor = functools.cache(lambda: named_processor(triple, name, native))
+
     def machine_code(source):
-        text = assembly(source, named_processor(triple, name, native))
+        text = assembly(source, processor())
         # The comments name the IR's blocks.
         return re.sub(r"\s*(# |// ).*", "", text).encode()
 
-    return Target(lambda: CpuBackend(named_processor(triple, name, native)), machine_code)
+    return Target(lambda: CpuBackend(processor()), machine_code)
 
 
 class _CudaWithoutDriver(Recorder):

@@ -15,7 +15,7 @@ class Recorder(Backend):
     compile = source
 
     def prepare(self, launch, memory):
-        return lambda *arguments: self.launches.append(launch)
+        return lambda arrays, numbers: self.launches.append(launch)
 
 
 def launches(machine, call):
