@@ -5,6 +5,7 @@ from itertools import repeat
 
 import narrowcast as nc
 from narrowcast._backends.cpu.backend import CpuBackend
+from narrowcast._export.architectures import ARCHITECTURES
 from proofs.kernels import cases
 from proofs.kernels.targets import TARGETS
 from tests.backends.recording import launches
@@ -30,7 +31,7 @@ def _kernels(target, pattern):
 
 
 def _headers(pattern):
-    for language in ("cuda", "hip", "cpp", "wgsl"):
+    for language in (*ARCHITECTURES, "wgsl"):
         if pattern in language:
             yield f"{language}.source", nc.emit(language)
 
