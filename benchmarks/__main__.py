@@ -9,15 +9,24 @@ from pathlib import Path
 import torch
 
 import narrowcast as nc
+from benchmarks.provenance import provenance
 from benchmarks.rows import figure, is_missed, target
 from benchmarks.suites import SUITES
 from benchmarks.timing import Bench
 
 
 def describe(row):
-    shares = ", ".join(f"{name} {share:.1%}" for name, share in row.get("shares", {}).items())
     value = "no peer" if row["value"] is None else figure(row)
-    return f"{row['name']:<48} {value:>7} {target(row):<9} {'MISSED' if is_missed(row) else '':<6} {shares}".rstrip()
+    notes = [f"{name} {seconds / row['seconds']:.3g}" for name, seconds in row.get("peers", {}).items()]
+    notes += [f"{name} failed" for name in row.get("failures", {})]
+    verdict = "MISSED" if is_missed(row) else ""
+    return f"{row['name']:<48} {value:>7} {target(row):<9} {verdict:<6} {', '.join(notes)}".rstrip()
+
+
+def write(path, run, rows):
+    """JSON with a row on each line, so that a diff of two runs can be read."""
+    lines = ",\n".join(map(json.dumps, rows))
+    path.write_text(f'{{"run": {json.dumps(run, indent=1)},\n"rows": [\n{lines}\n]}}\n')
 
 
 def main():
@@ -28,7 +37,9 @@ def main():
     parser.add_argument("--match", default="", help="only the rows whose names match this regular expression")
     parser.add_argument("--label", default="cpu", help="what to call the processor in the results")
     parser.add_argument("--json", type=Path, help="write the rows here")
+    parser.add_argument("--commit", help="the commit to record, for a copy that has no .git")
     options = parser.parse_args()
+    run = provenance(options.commit) if options.json else None
     devices = options.device or ["cpu", *["cuda"] * torch.cuda.is_available()]
     counts = options.threads or sorted({1, nc.get_num_threads()})
     rows = []
@@ -43,7 +54,7 @@ def main():
                     )
                     print(describe(rows[-1]), flush=True)
                     if options.json:
-                        options.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+                        write(options.json, run, rows)
     missed = sum(map(is_missed, rows))
     print(f"\n{len(rows)} rows, {missed} missed")
     return int(missed > 0)

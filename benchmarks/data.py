@@ -3,14 +3,16 @@
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 
 import narrowcast as nc
-from narrowcast._formats import numpy_dtype
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WIDTH = 4096
+TENSOR_SCALE = 2.0**-9
 
 
 @functools.cache
@@ -39,6 +41,10 @@ def _flat(device, size, dtype, kind):
 def values(bench, shape, dtype, kind="normal"):
     """A NumPy array on the host, or a torch tensor on the GPU."""
     return _flat(bench.device, math.prod(shape), nc.get_format(dtype).name, kind).reshape(shape)
+
+
+def numpy_dtype(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def as_torch(array):

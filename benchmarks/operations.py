@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import narrowcast as nc
-from benchmarks.data import typed
+from benchmarks.data import TENSOR_SCALE, typed
 
 
 class Operation(NamedTuple):
@@ -79,7 +79,7 @@ def codes_equal(x):
 
 
 def _given_scale(scheme):
-    return {"tensor_scale": 2.0**-9} if nc.get_scheme(scheme).two_level else {}
+    return {"tensor_scale": TENSOR_SCALE} if nc.get_scheme(scheme).two_level else {}
 
 
 def quantize(x, scheme, **options):
@@ -87,6 +87,14 @@ def quantize(x, scheme, **options):
     options = {**_given_scale(scheme), **options}
     q = nc.quantize(x, scheme, **options)
     return Operation(lambda: nc.quantize(x, scheme, **options), x.nbytes + q.data.nbytes + q.scales.nbytes)
+
+
+def quantize_and_swizzle(x, scheme):
+    def call():
+        q = nc.quantize(x, scheme)
+        return q.data, nc.swizzle_scales(q.scales)
+
+    return Operation(call, x.nbytes + sum(part.nbytes for part in call()))
 
 
 def fake_quantize(x, scheme):

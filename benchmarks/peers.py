@@ -1,18 +1,17 @@
-"""The same work in other libraries. A peer that is not installed is left out, and each returns fresh memory."""
+"""The same work in other libraries, as calls by the library's name. One that is not installed is left out."""
 
 import importlib
 import importlib.util
 import logging
-import warnings
+from functools import partial
 
 import torch
 
 import narrowcast as nc
-from benchmarks.data import as_torch
-from narrowcast._formats import numpy_dtype
+from benchmarks.data import TENSOR_SCALE, as_torch, numpy_dtype
 
 _NUMKONG = {"float32": "f32", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_TORCHAO = {"mxfp8": torch.float8_e4m3fn, "mxfp6_e3m2": "fp6_e3m2", "mxfp4": torch.float4_e2m1fn_x2}
+_TORCHAO_MX = {"mxfp8": torch.float8_e4m3fn, "mxfp6_e3m2": "fp6_e3m2", "mxfp4": torch.float4_e2m1fn_x2}
 _COMPRESSED_TENSORS = {"mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16"}
 
 # It logs pages of its own graph for each function that it cannot compile.
@@ -26,13 +25,12 @@ def _optional(module):
 def _eager_and_compiled(name, function, *arguments):
     torch._dynamo.reset()
     compiled = torch.compile(function, dynamic=False)
-    calls = {name: lambda: function(*arguments)}
-    try:
-        compiled(*arguments)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        warnings.warn(f"{name} does not compile here: {str(error).splitlines()[0]}", stacklevel=1)
-        return calls
-    return {**calls, f"{name} compiled": lambda: compiled(*arguments)}
+    return {name: partial(function, *arguments), f"{name} compiled": partial(compiled, *arguments)}
+
+
+def _comfy_kitchen(tensor):
+    """Its CUDA kernels, without its dispatcher. They write and read swizzled scales only."""
+    return _optional("comfy_kitchen.backends.cuda") if tensor.is_cuda else None
 
 
 def casts(x, format):
@@ -41,25 +39,49 @@ def casts(x, format):
     calls = _eager_and_compiled("torch", lambda tensor: tensor.to(dtype), as_torch(x))
     if isinstance(x, torch.Tensor):
         return calls
-    calls["ml_dtypes"] = lambda: x.astype(numpy_dtype(target))
-    if numkong := _optional("numkong"):
+    calls["ml_dtypes"] = partial(x.astype, numpy_dtype(target))
+    if x.flags.c_contiguous and (numkong := _optional("numkong")):
         wrapped = numkong.from_pointer(x.ctypes.data, x.shape, _NUMKONG[source], owner=x)
-        calls["NumKong"] = lambda: numkong.astype(wrapped, _NUMKONG[target])
+        calls["NumKong"] = partial(numkong.astype, wrapped, _NUMKONG[target])
     return calls
 
 
-def quantizers(x, scheme):
-    tensor, calls = as_torch(x), {}
-    tensor_scale = torch.tensor(2.0**-9, device=tensor.device)
-    if scheme == "nvfp4" and (module := _optional("torchao.prototype.mx_formats.nvfp4_tensor")):
-        calls = _eager_and_compiled(
-            "torchao", lambda t, scale: module.nvfp4_quantize(t, 16, scale), tensor, tensor_scale
-        )
-    if scheme in _TORCHAO and (module := _optional("torchao.prototype.mx_formats.mx_tensor")):
-        calls = _eager_and_compiled("torchao", lambda t: module.to_mx(t, _TORCHAO[scheme], 32), tensor)
-    if scheme in _COMPRESSED_TENSORS and _optional("compressed_tensors"):
-        calls["compressed-tensors"] = lambda: _compressed_tensors(tensor, scheme, 1 / tensor_scale.reshape(1))
-    return calls
+def _torchao(scheme, tensor, find_scale=False):
+    """Two functions: one from a tensor to its scales and codes, and one from those to bfloat16."""
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+    from torchao.quantization import quant_primitives
+
+    if scheme in _TORCHAO_MX:
+        # The scales go in and out as bytes, which lets torch compile `dequantize` for a CPU.
+        def quantize(x):
+            scales, codes = mx_tensor.to_mx(x.contiguous(), _TORCHAO_MX[scheme], 32)
+            return scales.view(torch.uint8), codes
+
+        def dequantize(scales, codes):
+            scales = scales.view(torch.float8_e8m0fnu)
+            return mx_tensor.to_dtype(codes, scales, _TORCHAO_MX[scheme], 32, torch.bfloat16)
+
+    elif scheme == "nvfp4":
+        given = torch.tensor(TENSOR_SCALE, device=tensor.device)
+
+        def quantize(x):
+            tensor_scale = nvfp4_tensor.per_tensor_amax_to_scale(x.abs().max()) if find_scale else given
+            return nvfp4_tensor.nvfp4_quantize(x, 16, tensor_scale)
+
+        def dequantize(scales, codes):
+            return nvfp4_tensor.NVFP4Tensor(codes, scales, 16, torch.bfloat16, given).dequantize()
+
+    else:
+        block = {"fp8_channel": [1, tensor.shape[1]], "fp8_block": [128, 128]}[scheme]
+
+        def quantize(x):
+            scales = quant_primitives._choose_scale_float8(x, block)
+            return scales, quant_primitives._quantize_affine_float8(x, scales)
+
+        def dequantize(scales, codes):
+            return quant_primitives._dequantize_affine_float8(codes, scales, torch.bfloat16)
+
+    return quantize, dequantize
 
 
 def _compressed_tensors(tensor, scheme, global_scale):
@@ -74,10 +96,54 @@ def _compressed_tensors(tensor, scheme, global_scale):
     return pack_fp4_to_uint8(quantize(tensor, scale, zero_point, weights, global_scale=global_scale)), scale
 
 
+def quantizers(x, scheme):
+    """NVFP4 is given its tensor scale."""
+    tensor, calls = as_torch(x), {}
+    tensor_scale = torch.tensor([TENSOR_SCALE], device=tensor.device)
+    if _optional("torchao"):
+        quantize, _ = _torchao(scheme, tensor)
+        calls |= _eager_and_compiled("torchao", quantize, tensor)
+    if scheme in _COMPRESSED_TENSORS and _optional("compressed_tensors"):
+        calls["compressed-tensors"] = partial(_compressed_tensors, tensor, scheme, 1 / tensor_scale)
+    if scheme == "nvfp4" and (kitchen := _comfy_kitchen(tensor)):
+        calls["comfy-kitchen"] = partial(kitchen.quantize_nvfp4, tensor, tensor_scale)
+    if scheme == "mxfp8" and (kitchen := _comfy_kitchen(tensor)):
+        calls["comfy-kitchen"] = lambda: kitchen.quantize_mxfp8(tensor.contiguous())
+    return calls
+
+
+def nvfp4_quantizers_that_find_the_scale(x):
+    tensor, calls = as_torch(x), {}
+    if _optional("torchao"):
+        quantize, _ = _torchao("nvfp4", tensor, find_scale=True)
+        calls |= _eager_and_compiled("torchao", quantize, tensor)
+    if kitchen := _comfy_kitchen(tensor):
+        calls["comfy-kitchen"] = lambda: kitchen.quantize_nvfp4(tensor, tensor.abs().max().float() / (6 * 448))
+    return calls
+
+
+def swizzling_mxfp8_quantizers(x):
+    tensor, calls = as_torch(x), {}
+    if utilities := _optional("torchao.prototype.mx_formats.utils"):
+        quantize, _ = _torchao("mxfp8", tensor)
+
+        def quantize_and_swizzle(x):
+            scales, codes = quantize(x)
+            return utilities.to_blocked(scales), codes
+
+        calls |= _eager_and_compiled("torchao", quantize_and_swizzle, tensor)
+    if kitchen := _comfy_kitchen(tensor):
+        calls["comfy-kitchen"] = partial(kitchen.quantize_mxfp8, tensor)
+    return calls
+
+
 def dequantizers(x, scheme):
-    if scheme not in _TORCHAO or not (module := _optional("torchao.prototype.mx_formats.mx_tensor")):
-        return {}
-    scales, data = module.to_mx(as_torch(x), _TORCHAO[scheme], 32)
-    return _eager_and_compiled(
-        "torchao", lambda d, s: module.to_dtype(d, s, _TORCHAO[scheme], 32, torch.bfloat16), data, scales
-    )
+    tensor, calls = as_torch(x), {}
+    if _optional("torchao"):
+        quantize, dequantize = _torchao(scheme, tensor)
+        calls |= _eager_and_compiled("torchao", dequantize, *quantize(tensor))
+    if scheme == "nvfp4" and (kitchen := _comfy_kitchen(tensor)):
+        tensor_scale = torch.tensor([TENSOR_SCALE], device=tensor.device)
+        codes, scales = kitchen.quantize_nvfp4(tensor, tensor_scale)
+        calls["comfy-kitchen"] = partial(kitchen.dequantize_nvfp4, codes, tensor_scale, scales)
+    return calls

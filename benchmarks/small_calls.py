@@ -1,20 +1,15 @@
-"""What a call costs when there is almost nothing to convert, and what the import costs."""
+"""What a call costs when there is almost nothing to convert."""
 
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import torch
 
 import narrowcast as nc
-from narrowcast._formats import numpy_dtype
+from benchmarks import operations
+from benchmarks.data import numpy_dtype, values
 
 SIZE, CALLS, ROUNDS = 4096, 100, 100
-_IMPORT = "import numpy, time; start = time.perf_counter(); import narrowcast; print(time.perf_counter() - start)"
 
 
 def _seconds(bench, call):
@@ -40,21 +35,29 @@ def _ratio(bench, library, source, target, most):
     return {"value": seconds / peer_seconds, "most": most, "seconds": seconds, "peer_seconds": peer_seconds}
 
 
-def _import_seconds():
-    """With bytecode at hand, as it is after an install. The first run writes it."""
-    with tempfile.TemporaryDirectory() as cache:
-        paths = {"PYTHONPATH": str(Path(nc.__file__).parents[1]), "PYTHONPYCACHEPREFIX": cache}
-        environment = os.environ | paths | {"PYTHONDONTWRITEBYTECODE": ""}
-        runs = [subprocess.check_output([sys.executable, "-c", _IMPORT], env=environment) for _ in range(6)]
-    return {"value": min(map(float, runs)), "most": 0.1}
+def _in_a_graph(bench, make):
+    """A call's time when it is replayed in a CUDA graph, over its time from Python."""
+    call = make(values(bench, (64, SIZE), "bf16")).call
+    from_python = bench.seconds(call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(CALLS):
+            call()
+    seconds = bench.seconds(graph.replay) / CALLS
+    return {"value": seconds / from_python, "seconds": seconds, "ordinary_seconds": from_python}
 
 
 def small_calls(bench):
-    """Time of a 4096-element cast, over that of ml_dtypes' or torch's own; and the seconds that the import adds."""
+    """Time of a 4096-element cast, over that of ml_dtypes' or torch's own; and what a CUDA graph saves."""
     pairs = [("f32", "e4m3"), ("bf16", "e4m3"), ("e4m3", "f32"), ("e4m3", "bf16")]
     for library, most in [("torch", 1.5)] if bench.is_gpu else [("NumPy", 0.5), ("torch", 1.5)]:
         for source, target in pairs:
             yield f"{library}: {source} to {target}", partial(_ratio, bench, library, source, target, most)
     yield "torch: f32 to bf16", partial(_ratio, bench, "torch", "f32", "bf16", 1.5)
-    if not bench.is_gpu:
-        yield "import, after NumPy's", _import_seconds
+    if bench.is_gpu:
+        makers = {
+            "bf16 to e4m3": partial(operations.cast, dtype="e4m3", fresh=True),
+            "quantize mxfp8, swizzled": partial(operations.quantize_and_swizzle, scheme="mxfp8"),
+        }
+        for name, make in makers.items():
+            yield f"in a graph: {name}, 64 x 4096", partial(_in_a_graph, bench, make)

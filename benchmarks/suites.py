@@ -1,17 +1,22 @@
 """What is measured, and each row's target. A suite yields (name, measure); `measure()` returns the row's figures."""
 
-import time
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import tracemalloc
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 
 import narrowcast as nc
-from benchmarks import operations, peers
-from benchmarks.data import typed, values
+from benchmarks import operations
+from benchmarks.comparisons import against_peers
+from benchmarks.data import WIDTH, values
 from benchmarks.small_calls import small_calls
 
-WIDTH = 4096
 MX = ("mxfp8", "mxfp8_e5m2", "mxfp6_e3m2", "mxfp6_e2m3", "mxfp4", "mxint8")
 SHORT_BLOCKS = (*MX, "nvfp4", "fp8_group", "int4_group")
 
@@ -85,7 +90,8 @@ def shares(bench):
 
 def _slowdown(bench, dtype, make, variant, most=3, **data):
     ordinary = bench.seconds(make(_large(bench, dtype)).call)
-    return {"value": bench.seconds((variant or make)(_large(bench, dtype, **data)).call) / ordinary, "most": most}
+    seconds = bench.seconds((variant or make)(_large(bench, dtype, **data)).call)
+    return {"value": seconds / ordinary, "most": most, "seconds": seconds, "ordinary_seconds": ordinary}
 
 
 def cliffs(bench):
@@ -99,6 +105,7 @@ def cliffs(bench):
         yield f"f32 to {format}, stochastic", row("f32", encode, partial(encode, rounding=nc.Stochastic(1)))
         yield f"f32 to {format}, subnormal data", row("f32", encode, None, kind="subnormal")
     encode, decode = (partial(call, format="e4m3") for call in (operations.encode, operations.decode))
+    yield "e4m3 to bf16, without out", row("bf16", decode, partial(decode, fresh=True), most=None)
     yield "bf16 to e4m3, nonfinite", row("bf16", encode, partial(encode, overflow="nonfinite"))
     yield "bf16 to e4m3, unaligned", row("bf16", encode, lambda x: encode(x.reshape(-1)[1:]))
     for format in (nc.FloatFormat(2, 2, specials="finite"), nc.FloatFormat(3, 3, specials="ieee"), nc.IntFormat(3)):
@@ -126,59 +133,6 @@ def cliffs(bench):
         yield f"quantize {scheme}, best", row("bf16", quantize, partial(quantize, rule="best"), most=8)
 
 
-def _against_peers(bench, shape, dtype, kind, build, least):
-    ours, theirs = build(values(bench, shape, dtype, kind))
-    seconds = {name: bench.seconds(call) for name, call in {"narrowcast": ours.call, **theirs}.items()}
-    fastest = min((seconds[name] for name in theirs), default=None)
-    shares = {name: ours.moved / taken / bench.copy_rate for name, taken in seconds.items()}
-    return {"value": fastest and fastest / seconds["narrowcast"], "least": least, "shares": shares}
-
-
-def _cast(x, source, target):
-    x = typed(nc.encode(x, source), source) if nc.get_format(source).bits == 8 else x
-    return operations.cast(x, target, fresh=True), peers.casts(x, target)
-
-
-def _quantize(x, scheme):
-    return operations.quantize(x, scheme), peers.quantizers(x, scheme)
-
-
-def _dequantize(x, scheme):
-    return operations.dequantize(x, scheme, fresh=True), peers.dequantizers(x, scheme)
-
-
-def against_peers(bench):
-    """Speed, over that of the fastest peer. Everyone allocates the result."""
-    large = (bench.size // WIDTH, WIDTH)
-    # torchao's eager code needs some 40 bytes an element.
-    large_blocks = large if bench.is_gpu else (WIDTH, WIDTH)
-
-    def row(name, shape, dtype, build, kind="normal", least=1 / 1.05):
-        least = least if shape[0] * shape[1] >= 2**20 else None
-        data = "" if kind == "normal" else f", {kind} data"
-        size = "large" if shape is large or shape is large_blocks else f"{shape[0]} x {shape[1]}"
-        return f"{name}, {size}{data}", partial(_against_peers, bench, shape, dtype, kind, build, least)
-
-    for source, target in (("f32", "e4m3"), ("bf16", "e4m3"), ("e4m3", "f32"), ("e4m3", "bf16")):
-        name, build, dtype = (
-            f"{source} to {target}",
-            partial(_cast, source=source, target=target),
-            source.replace("e4m3", "f32"),
-        )
-        encoding_alone = target == "e4m3" and bench.threads == 1 and not bench.is_gpu
-        yield row(name, large, dtype, build, least=1.5 if encoding_alone else 1 / 1.05)
-        for shape in ((1, 4096), (16, 4096), (256, 4096), (4096, 4097)) if "bf16" in (source, target) else ():
-            yield row(name, shape, dtype, build)
-    yield row("f32 to e4m3", (1536, 4096), "f32", partial(_cast, source="f32", target="e4m3"), "subnormal")
-    for scheme in ("mxfp8", "mxfp6_e3m2", "mxfp4", "nvfp4"):
-        least = 4 if bench.is_gpu and "fp4" in scheme else 1 / 1.05
-        yield row(f"quantize {scheme}", large_blocks, "bf16", partial(_quantize, scheme=scheme), least=least)
-    for scheme in ("mxfp8", "mxfp4"):
-        yield row(f"dequantize {scheme}", large_blocks, "bf16", partial(_dequantize, scheme=scheme))
-    for shape, kind in (((256, 4096), "normal"), ((14336, 4096), "normal"), ((1536, 576), "weights")):
-        yield row("quantize mxfp8", shape, "bf16", partial(_quantize, scheme="mxfp8"), kind)
-
-
 def _extra_memory(bench, call):
     x = _large(bench, "bf16")
     call(x)
@@ -196,11 +150,19 @@ def _extra_memory(bench, call):
     return {"value": extra / x.nbytes, "most": 0.001}
 
 
-def _first_call(bench, call):
-    x = values(bench, (64, WIDTH), "bf16")
-    start = time.perf_counter()
-    call(x)
-    return {"value": time.perf_counter() - start, "most": None if bench.is_gpu else 0.2}
+@cache
+def _first_calls(device):
+    """Three new processes. The first writes bytecode, as an install does. CUDA's cache on disk is off."""
+    with tempfile.TemporaryDirectory() as bytecode:
+        settings = {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": "", "CUDA_CACHE_DISABLE": "1"}
+        command = [sys.executable, "-m", "benchmarks.first_calls", device]
+        root = Path(__file__).parent.parent
+        return [json.loads(subprocess.check_output(command, env=os.environ | settings, cwd=root)) for _ in range(3)]
+
+
+def _first_call(bench, name, most):
+    seconds = min(run[name] for run in _first_calls(bench.device))
+    return {"value": seconds, "most": None if bench.is_gpu else most}
 
 
 def overheads(bench):
@@ -208,16 +170,15 @@ def overheads(bench):
     yield "memory: encode", partial(_extra_memory, bench, partial(nc.encode, format="e3m2", packing="msb"))
     for scheme in ("nvfp4", "fp8_block", "fp8_tensor"):
         yield f"memory: quantize {scheme}", partial(_extra_memory, bench, partial(nc.quantize, scheme=scheme))
-    # Formats that nothing else here has compiled.
-    element = nc.FloatFormat(3, 2, specials="finite", bias=4 + bench.threads % 64)
-    blocks, two_level = nc.Scheme(element, (1, 32), "e8m0"), nc.Scheme(element, (1, 16), "e4m3", two_level=True)
-    calls = {
-        "encode": partial(nc.encode, format=element, packing="lsb"),
-        "quantize": partial(nc.quantize, scheme=blocks),
-        "quantize, best": partial(nc.quantize, scheme=two_level, rule="best", tensor_scale=1.0),
+    targets = {
+        "import": 0.1,
+        "cast, loading the compiler": None,
+        "encode": 0.2,
+        "quantize mxfp4": 0.2,
+        "quantize nvfp4, best": 0.2,
     }
-    for name, call in calls.items():
-        yield f"first call: {name}", partial(_first_call, bench, call)
+    for name, most in targets.items():
+        yield f"first call: {name}", partial(_first_call, bench, name, most)
 
 
 SUITES = {"shares": shares, "cliffs": cliffs, "peers": against_peers, "overheads": overheads, "small": small_calls}

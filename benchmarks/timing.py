@@ -11,7 +11,7 @@ import torch
 import narrowcast as nc
 
 ROUNDS = 5
-LEAST_ROUND = 0.004
+LEAST_ROUND = 0.02
 
 
 @dataclass
