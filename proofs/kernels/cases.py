@@ -10,7 +10,7 @@ import numpy as np
 
 import narrowcast as nc
 from narrowcast._api.statistics import largest_magnitude, squared_norms
-from narrowcast._formats import numpy_dtype
+from narrowcast._spec.dtypes import numpy_dtype
 from tests import oracle
 
 _FLAT, _MATRIX, _RAGGED, _PAST_32_BITS = (2**20,), (256, 1024), (3, 129, 161), (2**31 + 64,)

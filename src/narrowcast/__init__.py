@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from narrowcast._errors import BackendError, CheckpointError, RangeError
-from narrowcast._formats import FORMATS, FloatFormat, Format, IntFormat, get_format
-from narrowcast._rounding import Stochastic
-from narrowcast._schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._settings import get_num_threads, set_num_threads
+from narrowcast._spec.formats import FORMATS, FloatFormat, Format, IntFormat, get_format
+from narrowcast._spec.rounding import Stochastic
+from narrowcast._spec.schemes import SCHEMES, Scheme, get_scheme
+from narrowcast._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from narrowcast._api.blocks import dequantize, fake_quantize, quantize
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from narrowcast._checkpoint.dictionaries import load_file, save_file
     from narrowcast._checkpoint.inspection import inspect
     from narrowcast._export import emit
-
-__version__ = "0.2.0"
 
 __all__ = [
     "FORMATS",

@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable
 
-from narrowcast._formats import checked_integer
+from narrowcast._spec.numbers import checked_integer
 
 MOST_THREADS = 1024
 

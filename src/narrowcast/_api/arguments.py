@@ -4,23 +4,23 @@ from typing import Any
 
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library
-from narrowcast._formats import (
+from narrowcast._ir.types import BOOL, signed, unsigned
+from narrowcast._kernels.operands import Scalar, ValueType
+from narrowcast._spec.dtypes import PAIRED_FLOAT4, dtype_name
+from narrowcast._spec.formats import (
     E8M0,
     FORMATS,
     Format,
     FormatLike,
     built_in_name,
-    checked_integer,
-    dtype_name,
+    default_overflow,
     get_format,
     has_nan,
-    is_wide,
+    is_standard_float,
 )
-from narrowcast._ir.types import BOOL, signed, unsigned
-from narrowcast._kernels.operands import Scalar, ValueType
-from narrowcast._rounding import OVERFLOWS, ROUNDINGS
+from narrowcast._spec.numbers import checked_integer
+from narrowcast._spec.rounding import OVERFLOWS, ROUNDINGS
 
-PAIRED_FLOAT4 = "float4_e2m1fn_x2"
 _VALUE_TYPES: dict[str, ValueType] = {
     **FORMATS,
     "bool": BOOL,
@@ -46,7 +46,7 @@ def named_format(name: str, format: FormatLike, wide: bool | None = None) -> For
         record = get_format(format)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
-    if wide is not None and is_wide(record) != wide:
+    if wide is not None and is_standard_float(record) != wide:
         accepted = "float16, bfloat16, float32 or float64" if wide else "a format of 8 bits or fewer"
         raise ValueError(f"{name} must be {accepted}, not {record.name}; cast converts between any two dtypes")
     return record
@@ -71,7 +71,7 @@ def one_of(name: str, value: Any, choices: tuple[str, ...], others: str = "") ->
 
 def checked_overflow(overflow: str | None, format: Format) -> str:
     if overflow is None:
-        return "nonfinite" if is_wide(format) else "saturate"
+        return default_overflow(format)
     if one_of("overflow", overflow, OVERFLOWS) == "nonfinite" and not has_nan(format):
         raise ValueError(
             f"overflow='nonfinite' needs an infinity or a NaN, and {format.name} has neither: use 'saturate' or 'raise'"

@@ -5,16 +5,17 @@ from typing import Any
 from narrowcast._api import arguments
 from narrowcast._api.element_plans import own_format
 from narrowcast._api.plans import backend_for, planner, prepare, skip
-from narrowcast._api.quantized import Part, check_parts
+from narrowcast._api.quantized import PartTypes, check_parts
 from narrowcast._api.results import Result
 from narrowcast._api.scalars import Scalars
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Backend, Run
-from narrowcast._formats import FormatLike, is_wide
 from narrowcast._kernels import planning
 from narrowcast._kernels.blocks import Block, Dequantize, Largest, Quantize, TensorScale
 from narrowcast._kernels.operands import Scalar, ValueType
-from narrowcast._schemes import Scheme, data_shape, get_scheme, rules_for, scales_shape
+from narrowcast._spec.formats import FormatLike, is_standard_float
+from narrowcast._spec.parts import blocks_shape, packed_shape
+from narrowcast._spec.schemes import Scheme, can_search, get_scheme, rules_for
 
 
 def prepare_largest(backend: Backend[Any], library: Library, type: ValueType, shape: Shape, finite_only: bool) -> Run:
@@ -51,10 +52,12 @@ class QuantizePlan:
             self.results = [Result(library, shape, arguments.result_dtype(library, own_format(type)))]
         else:
             scale_dtype = (
-                arguments.result_dtype(library, scheme.scale) if is_wide(scheme.scale) else library.dtype("uint8")
+                arguments.result_dtype(library, scheme.scale)
+                if is_standard_float(scheme.scale)
+                else library.dtype("uint8")
             )
-            data = Result(library, data_shape(scheme, shape), library.dtype("uint8"))
-            self.results = [data, Result(library, scales_shape(scheme, shape), scale_dtype)]
+            data = Result(library, packed_shape(scheme.element, shape), library.dtype("uint8"))
+            self.results = [data, Result(library, blocks_shape(scheme, shape), scale_dtype)]
         chosen = backend_for(library, backend)
         self._find_tensor_scale: list[Run] = []
         self._passes: list[Run] = [skip]
@@ -67,7 +70,7 @@ class QuantizePlan:
                 prepare_largest(chosen, library, type, shape, True),
                 prepare(chosen, library, finish),
             ]
-        rule = rules[0] if rule == "best" and not planning.searches(scheme, shape) else rule
+        rule = rules[0] if rule == "best" and not can_search(scheme, shape) else rule
         matrices, block = planning.arrange(scheme, shape)
         work = Quantize(type, scheme, block, rule, mode, tensor_scale, seed, own_format(type) if fake else None)
         self._passes = [
@@ -91,7 +94,7 @@ class QuantizePlan:
         results = [result.allocate() for result in self.results]
         arrays = [source, *results, *scalars.arrays]
         if len(self._passes) > 1:
-            arrays.append(self._zeros(scales_shape(self.scheme, self.shape)))
+            arrays.append(self._zeros(blocks_shape(self.scheme, self.shape)))
             self._passes[0]((source, arrays[-1]), ())
         self._passes[-1](arrays, scalars.numbers)
         return results
@@ -105,14 +108,12 @@ def plan_dequantize(
     library: Library,
     scheme: Scheme,
     shape: Shape,
-    data: Part,
-    scales: Part,
-    tensor_scale: Part | None,
+    types: PartTypes,
     dtype: FormatLike,
     backend: Any,
 ) -> tuple[Result, Run]:
     # Checked again, because torch lets a tensor's shape change in place.
-    check_parts(scheme, shape, data, scales, tensor_scale)
+    check_parts(scheme, shape, types)
     format = arguments.named_format("dtype", dtype, wide=True)
     result = Result(library, shape, arguments.result_dtype(library, format))
     chosen = backend_for(library, backend)

@@ -5,14 +5,15 @@ from typing import Any
 from narrowcast._api.arguments import same_library
 from narrowcast._api.block_plans import QuantizePlan, plan_dequantize, plan_quantize
 from narrowcast._api.dispatch import dispatched
-from narrowcast._api.quantized import Quantized, trusted
+from narrowcast._api.quantized import Quantized, arrays_of, part_types, unchecked_quantized
 from narrowcast._api.scalars import Scalars
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array
 from narrowcast._codecs.scales import LARGEST_TENSOR_SCALE, LEAST_TENSOR_SCALE
-from narrowcast._formats import FormatLike, float32_bits
-from narrowcast._rounding import Rounding
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import FormatLike
+from narrowcast._spec.numbers import float32_bits
+from narrowcast._spec.rounding import Rounding
+from narrowcast._spec.schemes import Scheme
 
 _TENSOR_SCALE_LIMITS = float32_bits(LEAST_TENSOR_SCALE), float32_bits(LARGEST_TENSOR_SCALE)
 
@@ -68,7 +69,11 @@ def quantize(
         zeros = library.full(tuple(max(length, 1) for length in plan.shape), 0, library.dtype("float32"))
         scales = _quantize(library.deliver(zeros), scheme, None, tensor_scale, None, backend, fake=False)[1][1]
     tensor = None if tensor is None else library.deliver(tensor)
-    return trusted(library.deliver(data), library.deliver(scales), plan.scheme, plan.shape, tensor)
+    return unchecked_quantized(
+        plan.scheme,
+        plan.shape,
+        {"data": library.deliver(data), "scales": library.deliver(scales), "tensor_scale": tensor},
+    )
 
 
 @dispatched()
@@ -94,13 +99,11 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
     """Each code's value times its block's scale, in a wide `dtype`. Finite products saturate at its range."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be a Quantized, not {type(q).__name__}")
-    library, data = adopt(q.data)
-    scales = same_library("scales", q.scales, library, "data")
-    tensors = [] if q.tensor_scale is None else [same_library("tensor_scale", q.tensor_scale, library, "data")]
-    tensor = (tensors[0].dtype, tensors[0].shape) if tensors else None
-    plan, run = plan_dequantize(
-        library, q.scheme, q.shape, (data.dtype, data.shape), (scales.dtype, scales.shape), tensor, dtype, backend
-    )
-    result = plan.allocate() if out is None else plan.checked(out, [q.data, q.scales, *tensors])
-    run((data, scales, result, *tensors), ())
+    library, _ = adopt(q.data)
+    given = arrays_of(q)
+    arrays = {name: same_library(name, array, library, "data") for name, array in given.items()}
+    plan, run = plan_dequantize(library, q.scheme, q.shape, part_types(arrays), dtype, backend)
+    result = plan.allocate() if out is None else plan.checked(out, list(given.values()))
+    data, scales, *rest = arrays.values()
+    run((data, scales, result, *rest), ())
     return library.deliver(result)

@@ -9,10 +9,11 @@ from narrowcast._api.results import Result
 from narrowcast._api.streams import read_codes, written_stream
 from narrowcast._arrays.library import Library, Shape
 from narrowcast._codecs.packing import PACKINGS
-from narrowcast._formats import FLOAT64, Format, FormatLike, checked_integer
 from narrowcast._kernels.elements import Compare, Convert, Repack
 from narrowcast._kernels.operands import Scalar, ValueType
 from narrowcast._kernels.tiles import Stream
+from narrowcast._spec.formats import FLOAT64, Format, FormatLike
+from narrowcast._spec.numbers import checked_integer
 
 
 def _convert(

@@ -10,8 +10,8 @@ from narrowcast._api.range_errors import run_checked
 from narrowcast._api.scalars import Scalars
 from narrowcast._arrays.adoption import adopt, adopt_codes
 from narrowcast._arrays.library import Array
-from narrowcast._formats import FormatLike
-from narrowcast._rounding import Rounding
+from narrowcast._spec.formats import FormatLike
+from narrowcast._spec.rounding import Rounding
 
 
 def _run(

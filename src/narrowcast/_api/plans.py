@@ -15,7 +15,7 @@ from narrowcast._backends.selection import BACKENDS, select_backend
 from narrowcast._kernels.elements import ElementWork
 from narrowcast._kernels.planning import plan_elements
 from narrowcast._kernels.work import Launch
-from narrowcast._schemes import format_names
+from narrowcast._spec.schemes import format_names
 
 _Arguments = ParamSpec("_Arguments")
 _Plan = TypeVar("_Plan")

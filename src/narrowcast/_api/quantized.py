@@ -1,42 +1,42 @@
 """A block-scaled array."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
-from narrowcast._api.arguments import PAIRED_FLOAT4, checked_length, same_library
+from narrowcast._api.arguments import checked_length, same_library
 from narrowcast._api.dispatch import is_compiling, is_watched
 from narrowcast._api.scalars import Scalars
-from narrowcast._api.spelling import read_scheme, spell_scheme
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Shape
-from narrowcast._formats import E2M1, built_in_name, dtype_name, is_wide
-from narrowcast._rounding import is_array
-from narrowcast._schemes import Scheme, data_shape, get_scheme, scales_shape
+from narrowcast._spec.dtypes import dtype_name
+from narrowcast._spec.parts import PART_NAMES, parts_of
+from narrowcast._spec.rounding import is_array
+from narrowcast._spec.schemes import Scheme, get_scheme
+from narrowcast._spec.serialization import read_scheme, spell_scheme
 
-Part = tuple[Any, Shape]
-"""An array's dtype and shape."""
+PartTypes: TypeAlias = tuple[tuple[str, Any, Shape], ...]
+"""The name, dtype and shape of each array of a Quantized."""
 
 
-def check_parts(scheme: Scheme, shape: Shape, data: Part, scales: Part, tensor_scale: Part | None) -> None:
+def part_types(arrays: Mapping[str, Array]) -> PartTypes:
+    return tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
+
+
+def check_parts(scheme: Scheme, shape: Shape, types: PartTypes) -> None:
     """Raise unless arrays like these hold all that a kernel will read."""
-    element = (
-        PAIRED_FLOAT4 if scheme.element == E2M1 else built_in_name(scheme.element) if scheme.element.bits == 8 else None
-    )
-    scale = str(built_in_name(scheme.scale))
-    expected = [
-        ("data", data, ["uint8", *filter(None, [element])], data_shape(scheme, shape)),
-        ("scales", scales, [scale] if is_wide(scheme.scale) else ["uint8", scale], scales_shape(scheme, shape)),
-    ]
-    if (tensor_scale is not None) != scheme.two_level:
-        raise ValueError(f"tensor_scale must be {'given' if scheme.two_level else 'None'} for {scheme}")
-    if tensor_scale is not None:
-        expected.append(("tensor_scale", tensor_scale, ["float32"], ()))
-    for name, (dtype, found), dtypes, wanted in expected:
+    wanted = {part.name: part for part in parts_of(scheme)}
+    given = [name for name, _, _ in types]
+    for name in PART_NAMES:
+        if (name in given) != (name in wanted):
+            raise ValueError(f"{name} must be {'given' if name in wanted else 'None'} for {scheme}")
+    for name, dtype, found_shape in types:
+        dtypes, part_shape = wanted[name].accepted_dtypes, wanted[name].shape(scheme, shape)
         if dtype_name(dtype) not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(dtypes)} for {scheme}, not {dtype_name(dtype)}")
-        if tuple(found) != wanted:
+        if tuple(found_shape) != part_shape:
             raise ValueError(
-                f"{name} must have shape {wanted} for an array of shape {shape} under {scheme}, not {tuple(found)}"
+                f"{name} must have shape {part_shape} for an array of shape {shape} under {scheme}, "
+                f"not {tuple(found_shape)}"
             )
 
 
@@ -63,29 +63,12 @@ class Quantized:
     scheme: Scheme
     shape: Shape
     tensor_scale: Array
+    zero_points: Array
 
     def __init__(
         self, data: Array, scales: Array, *, scheme: Scheme | str, shape: Sequence[int], tensor_scale: Any = None
     ) -> None:
-        if is_compiling() or _is_watched(data):
-            from narrowcast._torch.routing import traced_parts
-
-            _fill(self, data, scales, *traced_parts(data, scales, scheme, shape, tensor_scale))
-            return
-        scheme, shape = get_scheme(scheme), checked_shape(shape)
-        for name, part in (("data", data), ("scales", scales)):
-            if not hasattr(part, "dtype"):
-                raise TypeError(f"{name} must be an array, not {type(part).__name__}")
-        library, _ = adopt(data)
-        same_library("scales", scales, library, "data")
-        if is_array(tensor_scale):
-            same_library("tensor_scale", tensor_scale, library, "data")
-        elif tensor_scale is not None:
-            Scalars(library).scale("tensor_scale", tensor_scale)
-            tensor_scale = library.deliver(library.full((), float(tensor_scale), library.dtype("float32")))
-        tensor = None if tensor_scale is None else (tensor_scale.dtype, tensor_scale.shape)
-        check_parts(scheme, shape, (data.dtype, data.shape), (scales.dtype, scales.shape), tensor)
-        _fill(self, data, scales, scheme, shape, tensor_scale)
+        _check_and_fill(self, scheme, shape, {"data": data, "scales": scales, "tensor_scale": tensor_scale})
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a Quantized does not change: make a new one with another {name}")
@@ -97,32 +80,59 @@ class Quantized:
         return f"<Quantized {self.shape} {self.scheme}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"scheme": spell_scheme(self.scheme)}
+        return {**arrays_of(self), "scheme": spell_scheme(self.scheme), "shape": self.shape}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state | {"scheme": read_scheme(state["scheme"])}
-        Quantized.__init__(self, **state)
+        arrays = {name: state.get(name) for name in PART_NAMES}
+        _check_and_fill(self, read_scheme(state["scheme"]), state["shape"], arrays)
 
 
-def _fill(q: Quantized, data: Array, scales: Array, scheme: Scheme, shape: Shape, tensor_scale: Array) -> None:
+def _fill(q: Quantized, scheme: Scheme, shape: Shape, arrays: Mapping[str, Array]) -> None:
     # torch 2.11 can compile this, but not a write to `vars(q)`, nor a frozen dataclass with its own `__init__`.
     store = object.__setattr__
-    store(q, "data", data)
-    store(q, "scales", scales)
     store(q, "scheme", scheme)
     store(q, "shape", shape)
-    store(q, "tensor_scale", tensor_scale)
+    for name in PART_NAMES:
+        store(q, name, arrays.get(name))
 
 
-def trusted(data: Array, scales: Array, scheme: Scheme, shape: Shape, tensor_scale: Array) -> Quantized:
-    """A Quantized from parts that need no checks."""
-    quantized = object.__new__(Quantized)
-    _fill(quantized, data, scales, scheme, shape, tensor_scale)
-    return quantized
+def _check_and_fill(q: Quantized, scheme: Scheme | str, shape: Sequence[int], given: dict[str, Any]) -> None:
+    """`given` has None for a part that is absent, and may have a number for the tensor scale."""
+    if is_compiling() or _is_watched(given["data"]):
+        from narrowcast._torch.routing import traced_parts
+
+        _fill(q, *traced_parts(scheme, shape, given))
+        return
+    scheme, shape = get_scheme(scheme), checked_shape(shape)
+    for name in ("data", "scales"):
+        if not hasattr(given[name], "dtype"):
+            raise TypeError(f"{name} must be an array, not {type(given[name]).__name__}")
+    library, _ = adopt(given["data"])
+    arrays = {name: array for name, array in given.items() if array is not None}
+    if (number := given["tensor_scale"]) is not None and not is_array(number):
+        Scalars(library).scale("tensor_scale", number)
+        arrays["tensor_scale"] = library.deliver(library.full((), float(number), library.dtype("float32")))
+    for name, array in arrays.items():
+        if name != "data":
+            same_library(name, array, library, "data")
+    check_parts(scheme, shape, part_types(arrays))
+    _fill(q, scheme, shape, arrays)
 
 
-def parts(q: Quantized) -> list[Array]:
-    return [q.data, q.scales, q.tensor_scale] if q.scheme.two_level else [q.data, q.scales]
+def unchecked_quantized(scheme: Scheme, shape: Shape, arrays: Mapping[str, Array]) -> Quantized:
+    """A Quantized from each part's array. It skips the constructor's checks, which `dequantize` makes in any case."""
+    q = object.__new__(Quantized)
+    _fill(q, scheme, shape, arrays)
+    return q
+
+
+def arrays_of(q: Quantized) -> dict[str, Array]:
+    """The array of each part that `q` has, in the order of `PART_NAMES`."""
+    arrays = {}
+    for name in PART_NAMES:
+        if (array := getattr(q, name)) is not None:
+            arrays[name] = array
+    return arrays
 
 
 def _is_watched(array: Array) -> bool:

@@ -11,10 +11,10 @@ from narrowcast._api.scalars import Scalars
 from narrowcast._arrays.library import Array
 from narrowcast._arrays.numpy import NUMPY
 from narrowcast._errors import RangeError
-from narrowcast._formats import FLOAT64
 from narrowcast._kernels.elements import Convert
 from narrowcast._kernels.operands import Scalar
 from narrowcast._kernels.tiles import Stream
+from narrowcast._spec.formats import FLOAT64
 
 
 def run_checked(plan: ElementPlan, source: Array, result: Array, scalars: Scalars) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from narrowcast._api.arguments import same_library
 from narrowcast._arrays.library import Array, Library, Shape
-from narrowcast._formats import dtype_name
-from narrowcast._rounding import is_array
+from narrowcast._spec.dtypes import dtype_name
+from narrowcast._spec.rounding import is_array
 
 
 def check_fit(out: Array, shape: Shape, dtype: Any) -> None:

@@ -8,9 +8,11 @@ import numpy as np
 from narrowcast._api.arguments import same_library
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library
-from narrowcast._formats import FLOAT32, FORMATS, dtype_name, float32_bits
 from narrowcast._kernels.operands import Scalar
-from narrowcast._rounding import Stochastic, is_array
+from narrowcast._spec.dtypes import dtype_name
+from narrowcast._spec.formats import FLOAT32, FORMATS
+from narrowcast._spec.numbers import float32_bits
+from narrowcast._spec.rounding import Stochastic, is_array
 
 
 class Scalars:

@@ -8,17 +8,18 @@ import numpy as np
 from narrowcast._api.arguments import value_type
 from narrowcast._api.block_plans import prepare_largest
 from narrowcast._api.plans import planner, prepare
-from narrowcast._api.quantized import Quantized, parts
+from narrowcast._api.quantized import Quantized, arrays_of
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Shape
 from narrowcast._arrays.numpy import NUMPY
 from narrowcast._backends.base import Run
 from narrowcast._backends.selection import select_backend
-from narrowcast._formats import FLOAT32, Format
 from narrowcast._kernels import planning
-from narrowcast._kernels.blocks import Dequantize
+from narrowcast._kernels.blocks import Dequantize, TensorScale
 from narrowcast._kernels.statistics import SquaredNorms
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import FLOAT32, Format
+from narrowcast._spec.numbers import float32_bits
+from narrowcast._spec.schemes import Scheme
 
 
 @planner
@@ -32,6 +33,19 @@ def largest_magnitude(x: Array, finite: bool = True) -> float:
     if source.size:
         _plan_largest(source.dtype, source.shape, finite)((source, largest), ())
     return float(largest)
+
+
+@planner
+def _plan_tensor_scale(scheme: Scheme) -> Run:
+    backend = select_backend("cpu", None)
+    return prepare(backend, NUMPY, planning.plan_elements(TensorScale(scheme), (), backend.machine))
+
+
+def tensor_scale_for(largest: float, scheme: Scheme) -> np.float32:
+    """The tensor scale that `quantize` gives an array whose largest finite magnitude is `largest`."""
+    scale = np.zeros((), np.float32)
+    _plan_tensor_scale(scheme)((np.array(float32_bits(largest), np.uint32), scale), ())
+    return np.float32(scale)
 
 
 @planner
@@ -53,7 +67,7 @@ def squared_norms(a: Array, b: Array | Quantized, precision: Format) -> tuple[fl
     """The sums of (b - a)^2 and of a^2, the same for any number of threads. A Quantized is decoded on the way."""
     if a.shape != b.shape:
         raise ValueError(f"a and b must have equal shapes, not {a.shape} and {b.shape}")
-    held, arrays = (b.scheme, parts(b)) if isinstance(b, Quantized) else (b.dtype, [b])
+    held, arrays = (b.scheme, list(arrays_of(b).values())) if isinstance(b, Quantized) else (b.dtype, [b])
     items, run = _plan_norms(a.dtype, held, a.shape, precision)
     sums = np.zeros((items, 2), precision.name)
     run([*(adopt(array)[1] for array in (a, *arrays)), sums], ())

@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from narrowcast._api.arguments import PAIRED_FLOAT4, checked_length, one_of
+from narrowcast._api.arguments import checked_length, one_of
 from narrowcast._arrays.library import Shape
 from narrowcast._codecs.packing import PACKINGS
-from narrowcast._formats import FORMATS, Format, built_in_name, dtype_name
 from narrowcast._kernels.tiles import Stream
+from narrowcast._spec.dtypes import PAIRED_FLOAT4, dtype_name
+from narrowcast._spec.formats import FORMATS, Format, built_in_name
 
 
 def written_stream(shape: Shape, bits: int, packing: str | None, name: str = "packing") -> tuple[Stream, Shape]:

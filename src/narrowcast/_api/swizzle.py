@@ -8,8 +8,9 @@ from narrowcast._api.dispatch import dispatched
 from narrowcast._api.quantized import checked_shape
 from narrowcast._arrays.adoption import adopt_codes
 from narrowcast._arrays.library import Array, Library, Shape
-from narrowcast._formats import FORMATS, dtype_name
 from narrowcast._kernels.planning import Matrices
+from narrowcast._spec.dtypes import dtype_name
+from narrowcast._spec.formats import FORMATS
 
 # Exchanging a tile's quarter of rows with its place along the columns goes both ways.
 _EXCHANGE = (0, 1, 4, 3, 2, 5)

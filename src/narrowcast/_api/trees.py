@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from operator import index
 from typing import Any
 
-from narrowcast._api.quantized import Quantized, parts, trusted
-from narrowcast._api.spelling import read_scheme, spell_scheme
+from narrowcast._api.quantized import Quantized, unchecked_quantized
 from narrowcast._arrays.adoption import on_first_use
 from narrowcast._arrays.library import Array, Shape
-from narrowcast._schemes import Scheme, get_scheme
+from narrowcast._spec.parts import parts_of
+from narrowcast._spec.schemes import Scheme, get_scheme
+from narrowcast._spec.serialization import read_scheme, spell_scheme
 
-LEAVES = ("data", "scales", "tensor_scale")
 Context = tuple[str, int]
 """The scheme, and how many values of padding end each row."""
 
@@ -25,14 +25,17 @@ def _padded_shape(data: Any, scheme: Scheme) -> Shape:
 
 
 def flatten(q: Quantized) -> tuple[list[Array], Context]:
-    return parts(q), (spell_scheme(q.scheme), index(_padded_shape(q.data, q.scheme)[-1] - q.shape[-1]))
+    return [getattr(q, part.name) for part in parts_of(q.scheme)], (
+        spell_scheme(q.scheme),
+        index(_padded_shape(q.data, q.scheme)[-1] - q.shape[-1]),
+    )
 
 
 def unflatten(leaves: Iterable[Array], context: Context) -> Quantized:
-    data, scales, *rest = leaves
     scheme = get_scheme(read_scheme(context[0]))
-    *leading, columns = _padded_shape(data, scheme)
-    return trusted(data, scales, scheme, (*leading, columns - context[1]), rest[0] if rest else None)
+    arrays = {part.name: leaf for part, leaf in zip(parts_of(scheme), leaves, strict=True)}
+    *leading, columns = _padded_shape(arrays["data"], scheme)
+    return unchecked_quantized(scheme, (*leading, columns - context[1]), arrays)
 
 
 def _register_with_jax() -> None:

@@ -16,13 +16,13 @@ from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Backend, tracing_lock
 from narrowcast._backends.selection import select_backend
-from narrowcast._formats import Format, built_in_name
 from narrowcast._ir import memory
 from narrowcast._ir.graph import listing
 from narrowcast._kernels.operands import Scalar, ValueType
 from narrowcast._kernels.user import Fused, Input
 from narrowcast._kernels.user_arithmetic import number_bits, settled
-from narrowcast._rounding import is_array
+from narrowcast._spec.formats import Format, built_in_name
+from narrowcast._spec.rounding import is_array
 
 
 class _Held(NamedTuple):

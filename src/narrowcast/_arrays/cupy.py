@@ -9,7 +9,8 @@ import numpy as np
 
 from narrowcast._arrays.library import Adopter, Array, Library, Shape
 from narrowcast._errors import BackendError
-from narrowcast._formats import float32_bits, numpy_dtype
+from narrowcast._spec.dtypes import numpy_dtype
+from narrowcast._spec.numbers import float32_bits
 
 
 class CupyLibrary(Library):

@@ -12,7 +12,8 @@ import numpy as np
 from narrowcast._arrays import numpy
 from narrowcast._arrays.library import Adopter, Array, Library, Shape
 from narrowcast._errors import BackendError
-from narrowcast._formats import FORMATS, numpy_dtype
+from narrowcast._spec.dtypes import numpy_dtype
+from narrowcast._spec.formats import FORMATS
 
 _ALIGNMENT = 64
 """XLA takes a host buffer without a copy only if it is aligned so."""

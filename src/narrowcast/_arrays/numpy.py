@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast._arrays.library import Array, Library, Shape
-from narrowcast._formats import numpy_dtype
+from narrowcast._spec.dtypes import numpy_dtype
 
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__

@@ -10,7 +10,8 @@ import numpy as np
 
 from narrowcast._arrays.adoption import register
 from narrowcast._arrays.numpy import NumpyLibrary
-from narrowcast._formats import DTYPE_TAG, FORMATS
+from narrowcast._spec.dtypes import DTYPE_TAG
+from narrowcast._spec.formats import FORMATS
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from narrowcast._checkpoint.scheme_names import block_kind, family_of
-from narrowcast._formats import E4M3, E4M3FNUZ
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E4M3, E4M3FNUZ
+from narrowcast._spec.schemes import Scheme
 
 Arguments = dict[str, Any]
 """One of compressed-tensors' QuantizationArgs, as JSON."""

@@ -17,8 +17,8 @@ from narrowcast._checkpoint.streams import Array
 from narrowcast._checkpoint.tensors import Tensor, flattened
 from narrowcast._checkpoint.windows import MOST_VALUES, Window, areas, for_each, windows
 from narrowcast._errors import CheckpointError
-from narrowcast._formats import FLOAT64
 from narrowcast._settings import get_num_threads
+from narrowcast._spec.formats import FLOAT64
 
 
 @dataclass(frozen=True)

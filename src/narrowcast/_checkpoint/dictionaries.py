@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast._api.elements import pack, unpack
-from narrowcast._api.quantized import Quantized, check_parts, parts
+from narrowcast._api.quantized import Quantized, arrays_of, check_parts, part_types
 from narrowcast._arrays.adoption import adopt
 from narrowcast._checkpoint.checkpoint import read_checkpoint
 from narrowcast._checkpoint.header import DTYPE_NAMES, Entry, read_header
@@ -19,8 +19,9 @@ from narrowcast._checkpoint.source import Source, open_file
 from narrowcast._checkpoint.storage import Storage, plain
 from narrowcast._checkpoint.streams import Array, read_whole, writing
 from narrowcast._checkpoint.windows import areas
-from narrowcast._formats import FORMATS, dtype_name, is_wide, numpy_dtype
-from narrowcast._schemes import data_shape, scales_shape
+from narrowcast._spec.dtypes import dtype_name, numpy_dtype
+from narrowcast._spec.formats import FORMATS, storage_dtype
+from narrowcast._spec.parts import blocks_shape, packed_shape
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
@@ -58,9 +59,9 @@ def _stored(name: str, value: Any) -> tuple[Storage, list[Array]]:
     """How a value lies in the file, and an array for each entry."""
     if isinstance(value, Quantized):
         # Its arrays may have been resized in place since it was made.
-        data, scales, *tensor_scale = ((part.dtype, part.shape) for part in parts(value))
-        check_parts(value.scheme, value.shape, data, scales, tensor_scale[0] if tensor_scale else None)
-        return native.store(name, value.shape, value.scheme), [_on_host(part)[0] for part in parts(value)]
+        arrays = arrays_of(value)
+        check_parts(value.scheme, value.shape, part_types(arrays))
+        return native.store(name, value.shape, value.scheme), [_on_host(array)[0] for array in arrays.values()]
     array, dtype = _on_host(value)
     if dtype == "float4_e2m1fn_x2":
         array, dtype = unpack(np.atleast_1d(array), 4), "float4_e2m1fn"
@@ -121,20 +122,20 @@ def _load_quantized(storage: Storage) -> Quantized:
     scheme, shape = storage.scheme, storage.shape
     assert scheme and storage.scales
     has_several = (storage.tensor_scale and storage.tensor_scale.size > 1) or (
-        not storage.swizzled and storage.scales.size != math.prod(scales_shape(scheme, shape))
+        not storage.swizzled and storage.scales.size != math.prod(blocks_shape(scheme, shape))
     )
     if storage.zero_points or has_several:
         raise storage.data.fault("has zero points or a scale for each expert, unlike a Quantized: use nc.convert")
-    data = np.empty(data_shape(scheme, shape), np.uint8)
+    data = np.empty(packed_shape(scheme.element, shape), np.uint8)
     for area in areas(storage.grid):
         data.reshape(-1, len(area.rows), data.shape[-1])[area.matrix] = storage.blocks(area).data
-    scales = read_whole(storage.scales).view(numpy_dtype(scheme.scale.name if is_wide(scheme.scale) else "uint8"))
+    scales = read_whole(storage.scales).view(numpy_dtype(storage_dtype(scheme.scale)))
     if storage.swizzled:
         scales = storage.block_scales(next(areas(storage.grid)))
     tensor_scale = storage.read_tensor_scale(0)
     return Quantized(
         data,
-        scales.reshape(scales_shape(scheme, shape)),
+        scales.reshape(blocks_shape(scheme, shape)),
         scheme=scheme,
         shape=shape,
         tensor_scale=None if tensor_scale is None else np.array(1 / tensor_scale if storage.divides else tensor_scale),

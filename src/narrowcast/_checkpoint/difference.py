@@ -10,7 +10,7 @@ from narrowcast._api.elements import cast
 from narrowcast._api.quantized import Quantized
 from narrowcast._api.statistics import squared_norms
 from narrowcast._checkpoint.streams import Array
-from narrowcast._formats import FLOAT32, FLOAT64
+from narrowcast._spec.formats import FLOAT32, FLOAT64
 
 _LEAST_MEAN_SQUARE = 2.0**-60
 

@@ -16,7 +16,7 @@ from narrowcast._checkpoint.header_json import LimitError, shortened
 from narrowcast._checkpoint.other_formats import SIGNATURE_BYTES, other_format
 from narrowcast._checkpoint.stamps import Stamp, check_unchanged, stamp
 from narrowcast._errors import CheckpointError
-from narrowcast._formats import FORMATS, Format, IntFormat
+from narrowcast._spec.formats import FORMATS, Format, IntFormat
 
 LONGEST_HEADER = 100_000_000
 

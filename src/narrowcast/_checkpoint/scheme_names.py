@@ -4,8 +4,8 @@ import functools
 
 from narrowcast._checkpoint.header import DTYPE_NAMES
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import E4M3, E4M3FNUZ, E8M0, Format, IntFormat, is_wide
-from narrowcast._schemes import SCHEMES, Scheme
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, Format, IntFormat, is_standard_float
+from narrowcast._spec.schemes import SCHEMES, Scheme
 
 TARGET_SCHEMES = {
     **SCHEMES,
@@ -25,7 +25,7 @@ def _relatives(scheme: Scheme) -> dict[str, Scheme]:
         name: known
         for name, known in TARGET_SCHEMES.items()
         if (known.element, known.two_level) == (scheme.element, scheme.two_level)
-        and (known.scale == scheme.scale or (is_wide(known.scale) and is_wide(scheme.scale)))
+        and (known.scale == scheme.scale or (is_standard_float(known.scale) and is_standard_float(scheme.scale)))
     }
 
 
@@ -65,6 +65,6 @@ def _known_family(scheme: Scheme) -> str | None:
     for name, known in _relatives(scheme).items():
         if block_kind(known) == block_kind(scheme):
             return name
-    if scheme.element == IntFormat(scheme.element.bits) and is_wide(scheme.scale):
+    if scheme.element == IntFormat(scheme.element.bits) and is_standard_float(scheme.scale):
         return f"int{scheme.element.bits}_{block_kind(scheme)}"
     return None

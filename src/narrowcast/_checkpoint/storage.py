@@ -9,13 +9,13 @@ import numpy as np
 
 from narrowcast._api.blocks import dequantize
 from narrowcast._api.elements import cast, decode, pack, unpack
-from narrowcast._api.quantized import Quantized, trusted
+from narrowcast._api.quantized import Quantized, unchecked_quantized
 from narrowcast._api.swizzle import unswizzle_scales
 from narrowcast._checkpoint.header import Entry
 from narrowcast._checkpoint.streams import Array, Writer, read_bytes, read_items
 from narrowcast._checkpoint.windows import Grid, Window, block_sides, grid_of
-from narrowcast._formats import FLOAT32, Format, FormatLike, is_wide
-from narrowcast._schemes import Scheme, format_names
+from narrowcast._spec.formats import FLOAT32, Format, FormatLike, is_standard_float
+from narrowcast._spec.schemes import AsymmetricScheme, Scheme, format_names
 
 _TILE_ROWS, _TILE_COLUMNS = 128, 4
 
@@ -110,7 +110,7 @@ class Storage:
                     return np.concatenate([self.values(half) for half in halves], axis)
             return self.decoded(window, self.blocks(window))
         data = self._data(window)
-        if self.format is None or is_wide(self.format):
+        if self.format is None or is_standard_float(self.format):
             return data.view(self.data.tagged_dtype)
         return np.asarray(decode(data, self.format, packing="lsb", count=len(columns)))
 
@@ -156,7 +156,7 @@ class Storage:
         if self.swizzled:
             return self._unswizzled_scales(window)
         scales = self._per_block(self.scales, window)
-        return scales if is_wide(self.scheme.scale) else scales.view(np.uint8)
+        return scales if is_standard_float(self.scheme.scale) else scales.view(np.uint8)
 
     def _unswizzled_scales(self, window: Window) -> Array:
         """Reads each whole band of tiles that the window touches, and cuts its scales out of them."""
@@ -181,11 +181,10 @@ class Storage:
 
     def decoded(self, window: Window, blocks: Blocks) -> Array:
         """The float32 values of a window's blocks, by this storage's own arithmetic."""
-        result = self.meaning(window, blocks)
-        return np.asarray(dequantize(result)) if isinstance(result, Quantized) else result
+        return np.asarray(dequantize(self.meaning(window, blocks)))
 
-    def meaning(self, window: Window, blocks: Blocks) -> Array | Quantized:
-        """As `decoded`, but left as a Quantized where one has the same values."""
+    def meaning(self, window: Window, blocks: Blocks) -> Quantized:
+        """As `decoded`, but left as a Quantized."""
         assert self.scheme
         scheme, scales = self.scheme, blocks.scales
         if blocks.tensor_scale is not None:
@@ -194,17 +193,13 @@ class Storage:
             with np.errstate(over="ignore"):
                 (np.divide if self.divides else np.multiply)(scales, blocks.tensor_scale, out=scales)
             scheme = shared_scheme(scheme.element, scheme.block, FLOAT32)
+        per_block = {"scales": scales}
         if self.zero_points:
-            codes = decode(blocks.data, scheme.element, packing="lsb", count=len(window.columns))
-            return np.asarray((codes - self._spread(self._zero_points(window), window)) * self._spread(scales, window))
-        scales = scales if scheme.block else scales.reshape(())
-        return trusted(blocks.data, scales, scheme, window.shape, None)
-
-    def _spread(self, per_block: Array, window: Window) -> Array:
-        result = np.asarray(cast(per_block, FLOAT32))
-        for axis, (length, side) in enumerate(zip(window.shape, self.sides, strict=True)):
-            result = result.repeat(min(side, length), axis)
-        return result[: window.shape[0], : window.shape[1]]
+            scheme = AsymmetricScheme(scheme.element, scheme.block, scheme.scale, zero_point=FLOAT32)
+            per_block["zero_points"] = cast(self._zero_points(window), FLOAT32)
+        if not scheme.block:
+            per_block = {name: array.reshape(()) for name, array in per_block.items()}
+        return unchecked_quantized(scheme, window.shape, {"data": blocks.data, **per_block})
 
     def _zero_points(self, window: Window) -> Array:
         assert self.zero_points
@@ -250,4 +245,4 @@ def plain(entry: Entry) -> Storage:
 
 
 def float32_scales(scales: Array, format: Format) -> Array:
-    return np.asarray(cast(scales, FLOAT32) if is_wide(format) else decode(scales, format))
+    return np.asarray(cast(scales, FLOAT32) if is_standard_float(format) else decode(scales, format))

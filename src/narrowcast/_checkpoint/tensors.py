@@ -12,8 +12,8 @@ from narrowcast._checkpoint.storage import Storage
 from narrowcast._checkpoint.streams import Array
 from narrowcast._checkpoint.windows import Grid, Window, grid_of
 from narrowcast._errors import CheckpointError
-from narrowcast._formats import Format
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import Format
+from narrowcast._spec.schemes import Scheme
 
 ORIGINS_KEY = "narrowcast.origins"
 

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from narrowcast._schemes import Scheme
 from narrowcast._settings import this_thread
+from narrowcast._spec.schemes import Scheme
 
 USUAL_VALUES = 1 << 19
 """A window of this size stays in cache from being read to being written."""

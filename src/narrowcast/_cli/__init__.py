@@ -6,7 +6,6 @@ import sys
 
 import click
 
-from narrowcast import __version__
 from narrowcast._cli.compare import compare
 from narrowcast._cli.convert import convert
 from narrowcast._cli.emit import emit
@@ -14,6 +13,7 @@ from narrowcast._cli.formats import formats
 from narrowcast._cli.inspect import inspect
 from narrowcast._cli.output import complain, size_text
 from narrowcast._errors import BackendError
+from narrowcast._version import __version__
 
 _LONGEST_MESSAGE = 2000
 

@@ -6,8 +6,16 @@ import click
 import numpy as np
 
 from narrowcast._cli.output import print_table, say
-from narrowcast._formats import ALIASES, FORMATS, FloatFormat, Format, get_format, is_wide, least_positive
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import (
+    ALIASES,
+    FORMATS,
+    FloatFormat,
+    Format,
+    get_format,
+    is_narrow,
+    least_positive,
+)
+from narrowcast._spec.schemes import Scheme
 
 
 @click.command()
@@ -25,7 +33,7 @@ def formats(name: str | None) -> None:
     if name is None:
         say()
         _print_schemes(TARGET_SCHEMES)
-    elif not is_wide(chosen[0]):
+    elif is_narrow(chosen[0]):
         say()
         _print_codes(chosen[0])
 

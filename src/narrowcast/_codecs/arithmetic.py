@@ -4,9 +4,9 @@ The functions take and return the bits of float32 values.
 """
 
 from narrowcast._codecs.rounding import shift_rounding
-from narrowcast._formats import FloatFormat
 from narrowcast._ir.types import S32, U32, U64, unsigned
 from narrowcast._ir.values import Value, select
+from narrowcast._spec.formats import FloatFormat
 
 _SIGN, _MAGNITUDE, _INFINITY, _NAN = 0x80000000, 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 

@@ -6,9 +6,9 @@ Values of every format travel as their codes, in unsigned lanes whose bits above
 from typing import NamedTuple
 
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._formats import FLOAT32, FLOAT64, Format, has_nan, is_wide
 from narrowcast._ir.types import BOOL, F32, F64, unsigned
 from narrowcast._ir.values import Value, node, select
+from narrowcast._spec.formats import FLOAT32, FLOAT64, Format, default_overflow, has_nan, is_narrow, is_standard_float
 
 
 class Conversion(NamedTuple):
@@ -32,8 +32,8 @@ def cast(
     never_nan: bool = False,
 ) -> Value:
     """Codes of `source` as codes of `target`, rounded once. Stochastic rounding takes 16 bits of `noise` a lane."""
-    overflow = overflow or ("nonfinite" if is_wide(target) else "saturate")
-    if source == target and is_wide(target) and overflow == "nonfinite":
+    overflow = overflow or default_overflow(target)
+    if source == target and is_standard_float(target) and overflow == "nonfinite":
         return codes.raw
     operands = (codes.raw,) if noise is None else (codes.raw, noise)
     conversion = Conversion(source, target, rounding, overflow, never_nan)
@@ -63,7 +63,7 @@ def is_finite(values: Value) -> Value:
 def saturate_where(finite: Value, values: Value, target: Format) -> Value:
     """Float32 or float64 values as codes of `target`. They saturate where `finite`, even if they have overflowed."""
     source, lane = (FLOAT32, F32) if values.type.bits == 32 else (FLOAT64, F64)
-    if not is_wide(target):
+    if is_narrow(target):
         saturated = cast(values, source, target)
         return (
             select(finite, saturated, cast(values, source, target, overflow="nonfinite"))

@@ -1,8 +1,8 @@
 """Many quotients with one divisor, for the price of one division."""
 
-from narrowcast._formats import Format, least_positive
 from narrowcast._ir.types import F32
 from narrowcast._ir.values import Value
+from narrowcast._spec.formats import Format, least_positive
 
 _LEAST, _MOST = F32.pattern(2.0**-50), F32.pattern(2.0**50)
 

@@ -6,9 +6,9 @@ where a target has float arithmetic and the format suits it.
 
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded, round_magnitude, shift_rounding, stops_at_the_limit
-from narrowcast._formats import FloatFormat, has_infinity, has_nan, largest_code, top_exponent
 from narrowcast._ir.types import F32, U8, U16, Type, unsigned
 from narrowcast._ir.values import Value, select
+from narrowcast._spec.formats import FloatFormat, has_infinity, has_nan, largest_code, top_exponent
 
 
 def sign_bit(format: FloatFormat) -> int:

@@ -2,9 +2,9 @@
 
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded, round_magnitude
-from narrowcast._formats import IntFormat, least_positive
 from narrowcast._ir.types import F32, U8, U32
 from narrowcast._ir.values import Value, select
+from narrowcast._spec.formats import IntFormat, least_positive
 
 
 def _steps_and_limit(source: Unrounded, format: IntFormat, rounding: str, noise: Value | None) -> tuple[Value, Value]:

@@ -3,8 +3,8 @@
 from narrowcast._codecs import exponents, floats, integers
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._formats import FLOAT32, FloatFormat, Format, IntFormat
 from narrowcast._ir.values import Value
+from narrowcast._spec.formats import FLOAT32, FloatFormat, Format, IntFormat
 
 
 def encode(source: Unrounded, conversion: Conversion, noise: Value | None) -> Value:

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from narrowcast._formats import FloatFormat, Format
 from narrowcast._ir.types import unsigned
 from narrowcast._ir.values import Value, select
+from narrowcast._spec.formats import FloatFormat, Format
 
 
 class Unrounded(NamedTuple):

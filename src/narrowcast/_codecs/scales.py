@@ -4,7 +4,9 @@ import math
 
 from narrowcast._codecs import exponents, floats
 from narrowcast._codecs.conversion import cast, to_float32
-from narrowcast._formats import (
+from narrowcast._ir.types import F32, S32, U8
+from narrowcast._ir.values import Value, constant, select
+from narrowcast._spec.formats import (
     E4M3,
     E8M0,
     FLOAT32,
@@ -15,12 +17,9 @@ from narrowcast._formats import (
     least_positive,
     top_exponent,
 )
-from narrowcast._ir.types import F32, S32, U8
-from narrowcast._ir.values import Value, constant, select
-from narrowcast._schemes import Scheme
+from narrowcast._spec.schemes import Scheme
 
 LEAST_TENSOR_SCALE, LARGEST_TENSOR_SCALE = 2.0**-117, 2.0**117
-LARGEST_SEARCHED_BLOCK = 128
 INFINITY = 0x7F800000
 _MANTISSA = 0x7FFFFF
 _NEIGHBOURS: dict[Format, tuple[int, ...]] = {E8M0: (0, -1, 1), E4M3: (0, -2, -1, 1, 2, 3, 4, 5, 6)}

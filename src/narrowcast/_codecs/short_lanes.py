@@ -8,9 +8,9 @@ from collections.abc import Callable
 from narrowcast._codecs import floats
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded, shift_rounding
-from narrowcast._formats import BFLOAT16, FloatFormat, Format, least_positive
 from narrowcast._ir.types import BF16, F32, U16, U32
 from narrowcast._ir.values import Value, select, tabulate
+from narrowcast._spec.formats import BFLOAT16, FloatFormat, Format, least_positive
 
 _BINADE = 1 << BFLOAT16.mantissa_bits
 _SIGN = 0x8000

@@ -6,7 +6,7 @@ from narrowcast._export.architectures import ARCHITECTURES
 from narrowcast._export.header import header
 from narrowcast._export.names import named_formats
 from narrowcast._export.wgsl import module
-from narrowcast._formats import FormatLike
+from narrowcast._spec.formats import FormatLike
 
 
 def emit(language: str, formats: FormatLike | Iterable[FormatLike] | None = None) -> str:

@@ -9,12 +9,19 @@ from narrowcast._api.arguments import checked_rounding
 from narrowcast._backends.hip.target import int4_to_float8
 from narrowcast._codecs import packing
 from narrowcast._codecs.conversion import cast
-from narrowcast._formats import FLOAT32, FloatFormat, Format, IntFormat, is_wide, least_positive
 from narrowcast._ir.graph import in_order
 from narrowcast._ir.types import U8, U32, unsigned
 from narrowcast._ir.values import Value, argument, tabulate
 from narrowcast._lowering.pipeline import lower
 from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import (
+    FLOAT32,
+    FloatFormat,
+    Format,
+    IntFormat,
+    is_narrow,
+    least_positive,
+)
 
 _INT4_OVER_16 = IntFormat(4, fraction_bits=4)
 _WORTH_THE_TEXT = 0.9
@@ -43,11 +50,11 @@ def _function(result: Value, lanes: int, target: Target) -> Function:
 
 def conversion(source: Format, wanted: Format, lanes: int, target: Target) -> Function:
     """What `nc.cast` does by default. Bits above the last lane, and above a narrow code, are ignored."""
-    if any(not is_wide(format) and least_positive(format) < 2.0**-125 for format in (source, wanted)):
+    if any(is_narrow(format) and least_positive(format) < 2.0**-125 for format in (source, wanted)):
         # Float32 subnormals can round up to such a format's least value, and nvcc's --ftz would flush them first.
         target = replace(target, floats=False)
     codes = argument("x", unsigned(source.bits), lanes)
-    codes = codes if is_wide(source) else packing.unpack(codes, source.bits, None)
+    codes = packing.unpack(codes, source.bits, None) if is_narrow(source) else codes
     return _function(cast(codes, source, wanted, checked_rounding(None, wanted)[0]), lanes, target)
 
 

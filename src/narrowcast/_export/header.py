@@ -11,8 +11,8 @@ from narrowcast._export.functions import Function
 from narrowcast._export.names import description
 from narrowcast._export.printers import NestingC
 from narrowcast._export.template import template
-from narrowcast._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 
 _HALVES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 

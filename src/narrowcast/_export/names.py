@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterable
 
 from narrowcast._export.template import template
-from narrowcast._formats import ALIASES, FORMATS, FloatFormat, Format, FormatLike, IntFormat, get_format, is_wide
+from narrowcast._spec.formats import (
+    ALIASES,
+    FORMATS,
+    FloatFormat,
+    Format,
+    FormatLike,
+    IntFormat,
+    get_format,
+    is_narrow,
+    is_standard_float,
+)
 
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
     class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype
@@ -37,11 +47,11 @@ def named_formats(formats: FormatLike | Iterable[FormatLike] | None) -> dict[str
         formats = FORMATS.values()
     elif isinstance(formats, str) or not isinstance(formats, Iterable):
         formats = [formats]
-    owners = {_short_name(format): format for format in FORMATS.values() if not is_wide(format)}
+    owners = {_short_name(format): format for format in FORMATS.values() if is_narrow(format)}
     reserved = _reserved() - set(owners)
     named = {}
     for format in map(get_format, formats):
-        if is_wide(format):
+        if is_standard_float(format):
             continue
         name = _short_name(format)
         if not _IDENTIFIER.fullmatch(name):

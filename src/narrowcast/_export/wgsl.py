@@ -8,7 +8,7 @@ from narrowcast._export.functions import Function
 from narrowcast._export.names import description
 from narrowcast._export.printers import NestingWgsl
 from narrowcast._export.template import template
-from narrowcast._formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 
 _HALVES = {"f16": FLOAT16, "bf16": BFLOAT16}
 

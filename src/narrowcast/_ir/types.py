@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from narrowcast._formats import float32_bits
+from narrowcast._spec.numbers import float32_bits, next_power_of_two
 
 
 class Type(NamedTuple):
@@ -35,14 +35,9 @@ class Type(NamedTuple):
         return int.from_bytes(struct.pack("<e" if self == F16 else "<d", number), "little")
 
 
-def power_above(number: int) -> int:
-    """The least power of two that is not below a number."""
-    return 1 << max(number - 1, 0).bit_length()
-
-
 def unsigned(bits: int) -> Type:
     """The narrowest unsigned type that holds so many bits."""
-    return Type("u", max(8, power_above(bits)))
+    return Type("u", max(8, next_power_of_two(bits)))
 
 
 def signed(bits: int) -> Type:

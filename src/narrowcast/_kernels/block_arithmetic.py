@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from narrowcast._codecs import division, exponents, scales, short_lanes
 from narrowcast._codecs.conversion import Conversion, cast, is_finite, nearest_value, saturate_where, to_float32
-from narrowcast._formats import BFLOAT16, E8M0, FLOAT32, FloatFormat, Format, has_nan, least_positive
 from narrowcast._ir.control import rarely
 from narrowcast._ir.reductions import group_sum
 from narrowcast._ir.types import BF16, F32, U16
 from narrowcast._ir.values import Value, select
 from narrowcast._lowering.casts import encodes_in_short_lanes
 from narrowcast._lowering.target import Target
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, FloatFormat, Format, has_nan, least_positive
+from narrowcast._spec.schemes import Scheme
 
 RUN = 16
 """Errors are summed as a tree over runs of this many columns, and the runs one after another, on every back end."""

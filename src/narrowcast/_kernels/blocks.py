@@ -11,7 +11,6 @@ from typing import NamedTuple
 from narrowcast._codecs import scales
 from narrowcast._codecs.conversion import cast, is_finite, to_float32
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from narrowcast._ir import memory
 from narrowcast._ir.control import loop
 from narrowcast._ir.reductions import group_maximum
@@ -23,7 +22,9 @@ from narrowcast._kernels.operands import Scalar, ValueType, read_values, scalar_
 from narrowcast._kernels.tiles import Step, Stream, Tile, Tiling, ceiling_divide
 from narrowcast._kernels.work import Work
 from narrowcast._lowering.target import Target
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from narrowcast._spec.parts import parts_of
+from narrowcast._spec.schemes import AsymmetricScheme, Scheme
 
 
 class Block(NamedTuple):
@@ -248,7 +249,7 @@ class Dequantize(Work):
 
     @property
     def buffers(self) -> tuple[str, ...]:
-        return ("data", "scales", "result", *["tensor_scale"] * self.scheme.two_level)
+        return ("data", "scales", "result", *(part.name for part in parts_of(self.scheme)[2:]))
 
     @property
     def widens(self) -> bool:
@@ -260,6 +261,11 @@ class Dequantize(Work):
         tensor = memory.load_scalar("tensor_scale", F32) if scheme.two_level else None
         place = _Place.of(self.block, step.tiling, step.row, step.column, step.count)
         blocks = BlockScales(scheme, place.load("scales", unsigned(scheme.scale.bits)), tensor, target)
+        if isinstance(scheme, AsymmetricScheme):
+            zero_points = to_float32(place.load("zero_points", unsigned(scheme.zero_point.bits)), scheme.zero_point)
+            stored = to_float32(step.load(data_stream(scheme)), scheme.element)
+            times = stored.lanes // zero_points.lanes
+            return cast((stored - zero_points.repeat(times)) * blocks.values.repeat(times), FLOAT32, self.format)
         return blocks.products(step.load(data_stream(scheme)), self.format)
 
     def effects(self, tile: Tile, target: Target) -> Sequence[Value]:

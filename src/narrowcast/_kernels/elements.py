@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from narrowcast._codecs import division, portable, short_lanes
 from narrowcast._codecs.conversion import cast, codes_equal, is_finite, saturate_where, to_float32
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._formats import BFLOAT16, FLOAT32, FLOAT64, Format, has_infinity, is_wide
 from narrowcast._ir import memory
 from narrowcast._ir.control import rarely, when
 from narrowcast._ir.reductions import group_maximum
@@ -18,6 +17,7 @@ from narrowcast._kernels.tiles import Step, Stream, Tile
 from narrowcast._kernels.work import Work
 from narrowcast._lowering.casts import LANE_TYPES
 from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import BFLOAT16, FLOAT32, FLOAT64, Format, has_infinity, is_narrow, is_standard_float
 
 
 class ElementWork(Work):
@@ -80,7 +80,7 @@ class Convert(ElementWork):
             isinstance(self.source_type, Format) and self.source.bits <= target.table_bits and self.result.bits <= 16
         )
         # A plain decode has quicker ways, which lowering knows.
-        return short and not self.seed and bool(self.source_scale or self.scale or not is_wide(self.format))
+        return short and not self.seed and bool(self.source_scale or self.scale or is_narrow(self.format))
 
     def step_effects(self, step: Step, target: Target) -> Sequence[Value]:
         codes, source = read_values(step, self.source, self.source_type)
@@ -100,7 +100,7 @@ class Convert(ElementWork):
         def scaled(half: Value) -> Value:
             return self._scaled(half, FLOAT32, target.multiply_add)[0]
 
-        if (self.source_scale or self.scale) and not target.words and (source == BFLOAT16 or not is_wide(source)):
+        if (self.source_scale or self.scale) and not target.words and (source == BFLOAT16 or is_narrow(source)):
             if short_lanes.odd_suits(self.format, self.rounding):
                 return short_lanes.to_odd(cast(codes, source, BFLOAT16), scaled), BFLOAT16
             if (self.format, self.rounding, self.overflow, self.scale) == (BFLOAT16, "nearest", "nonfinite", None):
@@ -127,7 +127,11 @@ class Convert(ElementWork):
         codes = cast(values, source, self.format, self.rounding, overflow, noise)
         if self.back_to is None:
             return codes
-        if not self.scale and is_wide(self.back_to) and max(self.format.max, -self.format.min) <= self.back_to.max:
+        if (
+            not self.scale
+            and is_standard_float(self.back_to)
+            and max(self.format.max, -self.format.min) <= self.back_to.max
+        ):
             return cast(codes, self.format, self.back_to)
         stored = codes if self.format == FLOAT64 and not self.scale else to_float32(codes, self.format)
         if not self.scale:
@@ -140,7 +144,7 @@ class Convert(ElementWork):
         """Keep the complement of the first bad element's index, so that a zeroed report means there is none."""
         wide = FLOAT64 if source == FLOAT64 else FLOAT32
         unrounded = Unrounded.of(cast(values, source, wide), wide)
-        screen = BFLOAT16 if source == BFLOAT16 and not is_wide(self.format) else wide
+        screen = BFLOAT16 if source == BFLOAT16 and is_narrow(self.format) else wide
         screened = Unrounded.of(cast(values, source, screen), screen)
         limit = LANE_TYPES[screen].pattern(min(self.format.max, screen.max))
         suspect = (screened.magnitude if self.format.min < 0 else screened.bits) > limit

@@ -3,11 +3,11 @@
 from typing import NamedTuple, TypeAlias
 
 from narrowcast._codecs.noise import noise
-from narrowcast._formats import FLOAT32, FLOAT64, UINT8, Format
 from narrowcast._ir import memory
 from narrowcast._ir.types import BOOL, F32, F64, U32, U64, Type
 from narrowcast._ir.values import Value, select
 from narrowcast._kernels.tiles import Step, Stream
+from narrowcast._spec.formats import FLOAT32, FLOAT64, UINT8, Format
 
 ValueType: TypeAlias = Format | Type
 """What an array holds: a format, or else bools or integers of more than 8 bits."""

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from narrowcast._codecs.packing import group_length
-from narrowcast._codecs.scales import LARGEST_SEARCHED_BLOCK
-from narrowcast._formats import E8M0
-from narrowcast._ir.types import U32, U64, power_above
+from narrowcast._ir.types import U32, U64
 from narrowcast._kernels import statistics
 from narrowcast._kernels.block_arithmetic import RUN
 from narrowcast._kernels.blocks import Block, Dequantize, Largest, Quantize
@@ -15,7 +13,9 @@ from narrowcast._kernels.elements import ElementWork
 from narrowcast._kernels.tiles import Tiling
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.target import Target
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E8M0
+from narrowcast._spec.numbers import next_power_of_two
+from narrowcast._spec.schemes import Scheme
 
 WARP = 32
 _LARGEST_CACHED_TILE = 2**17
@@ -95,7 +95,7 @@ def _segment(
     if machine.largest_team == 1:
         return (1, lanes), 1
     if shape.batch * shape.rows > 1:
-        steps = power_above(-(-shape.columns // lanes))
+        steps = next_power_of_two(-(-shape.columns // lanes))
         team = min(team, steps)
         turns = min(turns, steps // team)
     return (1, lanes * team * turns), team
@@ -148,24 +148,13 @@ def arrange(scheme: Scheme, shape: tuple[int, ...]) -> tuple[Matrices, Block]:
     )
 
 
-def searches(scheme: Scheme, shape: tuple[int, ...]) -> bool:
-    """Whether the blocks are small enough for `rule="best"`."""
-    if scheme.block is None:
-        return math.prod(shape) <= LARGEST_SEARCHED_BLOCK
-    lengths = Matrices.of(shape)[1:]
-    return (
-        math.prod(length if side < 0 else side for side, length in zip(scheme.block, lengths, strict=True))
-        <= LARGEST_SEARCHED_BLOCK
-    )
-
-
 def _fit_lanes(lanes: int, shape: Matrices, block: Block, least: int = 8) -> int:
     """Fewer lanes where rows are short, or where blocks would otherwise end in the middle of a step."""
     if shape.batch * shape.rows > 1:
-        lanes = min(lanes, power_above(shape.columns))
+        lanes = min(lanes, next_power_of_two(shape.columns))
     if block.columns > 0 and block.columns.bit_count() > 1:
         dividing = block.columns & -block.columns
-        lanes = min(lanes, dividing if dividing >= 32 else power_above(block.columns))
+        lanes = min(lanes, dividing if dividing >= 32 else next_power_of_two(block.columns))
     return max(lanes, least)
 
 
@@ -176,7 +165,7 @@ def _plan_rows(
     lanes = _fit_lanes(lanes, shape, block)
     tile, team = _segment(machine, shape, lanes, turns)
     if block.columns > 0 and block.columns % lanes and lanes % block.columns:
-        tile, team = (1, block.columns), min(machine.largest_team, WARP, power_above(-(-block.columns // lanes)))
+        tile, team = (1, block.columns), min(machine.largest_team, WARP, next_power_of_two(-(-block.columns // lanes)))
     return _launch(work, machine, shape, widest, lanes, tile, team)
 
 
@@ -196,7 +185,7 @@ def plan_largest(work: Largest, shape: Matrices, machine: Machine) -> Launch:
     elif block.columns > 0:
         columns = math.gcd(block.columns, columns) if block.columns % 1024 == 0 else block.columns
     elif shape.batch * shape.rows > 1:
-        columns = min(columns, max(power_above(shape.columns), lanes))
+        columns = min(columns, max(next_power_of_two(shape.columns), lanes))
     rows = 1
     if block.rows != 1 and columns < 1024 and 64 * shape.columns * 8 <= machine.largest_window:
         rows = 64 if block.rows < 0 else math.gcd(block.rows, 64)
@@ -206,7 +195,11 @@ def plan_largest(work: Largest, shape: Matrices, machine: Machine) -> Launch:
 
 def _team(machine: Machine, steps: int, most: int = 1024) -> int:
     """One step each within a warp, whose reduction is cheap. Past that, about four steps each."""
-    return min(machine.largest_team, most, power_above(steps) if steps <= WARP else max(WARP, power_above(steps) // 4))
+    return min(
+        machine.largest_team,
+        most,
+        next_power_of_two(steps) if steps <= WARP else max(WARP, next_power_of_two(steps) // 4),
+    )
 
 
 def _quantize_lanes(work: Quantize, machine: Machine) -> int:

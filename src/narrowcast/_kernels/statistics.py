@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowcast._codecs.conversion import cast
-from narrowcast._formats import FLOAT64, Format
 from narrowcast._ir import memory
 from narrowcast._ir.reductions import group_sum
 from narrowcast._ir.types import F32, F64, U32
@@ -14,6 +13,7 @@ from narrowcast._kernels.operands import ValueType, read_values
 from narrowcast._kernels.tiles import Step, Stream, Tile
 from narrowcast._kernels.work import Work
 from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import FLOAT64, Format
 
 LANES = 32
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from narrowcast._codecs.conversion import codes_equal
-from narrowcast._formats import FLOAT32, FLOAT64, Format, is_wide
 from narrowcast._ir.types import BOOL, F64, S32, U32, U64, Type, signed, unsigned
 from narrowcast._ir.values import Value, patterns, select
 from narrowcast._kernels.operands import ValueType
 from narrowcast._kernels.user_casts import Typed, convert, integer_range
 from narrowcast._lowering.casts import LANE_TYPES
+from narrowcast._spec.formats import FLOAT32, FLOAT64, Format, is_narrow
 
 Operator = Callable[..., Value]
 _INTEGERS = (S32, U32, signed(64), U64)
@@ -67,7 +67,7 @@ def compare(operator: Operator, left: Typed, right: Typed) -> Typed:
 
 
 def equal(left: Typed, right: Typed) -> Typed:
-    if isinstance(left.type, Format) and left.type == right.type and not is_wide(left.type):
+    if isinstance(left.type, Format) and left.type == right.type and is_narrow(left.type):
         return Typed(codes_equal(left.codes, right.codes, left.type), BOOL)
     return compare(Value.equals, left, right)
 

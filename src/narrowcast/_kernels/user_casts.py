@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from narrowcast._codecs.conversion import cast, codes_equal
 from narrowcast._codecs.rounding import Unrounded, shift_rounding
-from narrowcast._formats import FLOAT32, FLOAT64, Format, IntFormat, is_wide
 from narrowcast._ir.types import BOOL, F32, U8, Type, signed, unsigned
 from narrowcast._ir.values import Value, select
 from narrowcast._kernels.operands import ValueType, as_format
+from narrowcast._spec.formats import FLOAT32, FLOAT64, Format, IntFormat, is_standard_float
 
 
 class Typed(NamedTuple):
@@ -55,7 +55,7 @@ def _is_nonzero(value: Typed) -> Value:
         return codes
     if isinstance(type, Type):
         return codes > 0
-    if is_wide(type):
+    if is_standard_float(type):
         return Unrounded.of(codes, type).magnitude > 0
     # E8M0 has no zero.
     return codes.equals(codes) if type.min > 0 else ~codes_equal(codes, codes.like(0), type)

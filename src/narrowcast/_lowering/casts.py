@@ -5,7 +5,10 @@ from dataclasses import replace
 from narrowcast._codecs import floats, integers, portable, short_lanes
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._formats import (
+from narrowcast._ir.types import BF16, F16, F32, F64, U16, U32, Type
+from narrowcast._ir.values import Value, patterns, tabulate
+from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
@@ -14,11 +17,8 @@ from narrowcast._formats import (
     Format,
     IntFormat,
     has_infinity,
-    is_wide,
+    is_narrow,
 )
-from narrowcast._ir.types import BF16, F16, F32, F64, U16, U32, Type
-from narrowcast._ir.values import Value, patterns, tabulate
-from narrowcast._lowering.target import Target
 
 LANE_TYPES: dict[Format, Type] = {FLOAT16: F16, BFLOAT16: BF16, FLOAT32: F32, FLOAT64: F64}
 
@@ -49,7 +49,7 @@ def _cast(codes: Value, conversion: Conversion, noise: Value | None, target: Tar
     source = conversion.source
     if source.bits >= 32:
         return _from_long_float(codes, conversion, noise, target)
-    shortcut = _from_short_float if is_wide(source) else _from_narrow
+    shortcut = _from_narrow if is_narrow(source) else _from_short_float
     if (converted := shortcut(codes, conversion, target)) is not None:
         return converted
     if _is_exact(conversion) and conversion.target == FLOAT32:
@@ -62,7 +62,7 @@ def _cast(codes: Value, conversion: Conversion, noise: Value | None, target: Tar
 
 def _is_exact(conversion: Conversion) -> bool:
     """Whether a short format goes to a wide one that holds all its values. bfloat16 holds every narrow format's."""
-    holds = conversion.target.bits >= 32 or (conversion.target == BFLOAT16 and not is_wide(conversion.source))
+    holds = conversion.target.bits >= 32 or (conversion.target == BFLOAT16 and is_narrow(conversion.source))
     return holds and (conversion.overflow == "nonfinite" or not has_infinity(conversion.source))
 
 
@@ -118,7 +118,7 @@ def encodes_in_short_lanes(conversion: Conversion, target: Target) -> bool:
     source, wanted = conversion.source, conversion.target
     if not target.words:
         return short_lanes.doubling_suits(conversion)
-    if ("minimum", U16) not in target.pairs or conversion.rounding != "nearest" or is_wide(wanted):
+    if ("minimum", U16) not in target.pairs or conversion.rounding != "nearest" or not is_narrow(wanted):
         return False
     if not (isinstance(source, FloatFormat) and isinstance(wanted, FloatFormat)):
         return False

@@ -5,12 +5,15 @@ from torch.utils import _pytree as pytree
 
 from narrowcast._api import trees
 from narrowcast._api.quantized import Quantized
+from narrowcast._spec.parts import parts_of
 from narrowcast._torch import operators as operators
 
 
 def _flatten_with_keys(q: Quantized) -> tuple[list[tuple[object, object]], trees.Context]:
     leaves, context = trees.flatten(q)
-    return [(pytree.GetAttrKey(name), leaf) for name, leaf in zip(trees.LEAVES, leaves, strict=False)], context
+    return [
+        (pytree.GetAttrKey(part.name), leaf) for part, leaf in zip(parts_of(q.scheme), leaves, strict=True)
+    ], context
 
 
 pytree.register_pytree_node(

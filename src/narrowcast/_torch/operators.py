@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from narrowcast._api import blocks, elements, swizzle
-from narrowcast._api.quantized import Quantized, parts
+from narrowcast._api.quantized import Quantized, arrays_of
 from narrowcast._torch.parameters import KINDS
 
 STRAIGHT_THROUGH = ("cast", "round", "fake_quantize")
@@ -54,7 +54,7 @@ class Operator:
 
     def _run(self, *given: Any) -> Any:
         result = self._direct(**self._arguments(given))
-        return parts(result) if isinstance(result, Quantized) else result
+        return list(arrays_of(result).values()) if isinstance(result, Quantized) else result
 
     def _shapes(self, *given: Any) -> Any:
         result = self._run(*map(_as_meta, given))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from narrowcast._api.quantized import Quantized, checked_shape, trusted
-from narrowcast._api.spelling import read_format, read_scheme, spell_format, spell_scheme
-from narrowcast._formats import get_format
-from narrowcast._rounding import Stochastic
-from narrowcast._schemes import get_scheme
+from narrowcast._api.quantized import Quantized, checked_shape, unchecked_quantized
+from narrowcast._spec.formats import get_format
+from narrowcast._spec.rounding import Stochastic
+from narrowcast._spec.schemes import get_scheme
+from narrowcast._spec.serialization import read_format, read_scheme, spell_format, spell_scheme
 
 
 class Kind(NamedTuple):
@@ -69,7 +69,11 @@ def _lower_quantized(q: Quantized) -> tuple[Any, ...]:
 
 
 def _lift_quantized(data: Any, scales: Any, scheme: str, shape: list[int], tensor_scale: Any) -> Quantized:
-    return trusted(data, scales, get_scheme(_read_scheme(scheme)), checked_shape(shape), tensor_scale)
+    return unchecked_quantized(
+        get_scheme(_read_scheme(scheme)),
+        checked_shape(shape),
+        {"data": data, "scales": scales, "tensor_scale": tensor_scale},
+    )
 
 
 _read_scheme = functools.lru_cache(read_scheme)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from narrowcast._api.quantized import Quantized, check_parts, checked_shape, trusted
+from narrowcast._api.quantized import Quantized, check_parts, checked_shape, part_types, unchecked_quantized
 from narrowcast._api.results import check_fit
 from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size, check_tensor
-from narrowcast._schemes import SCHEMES, Scheme, get_scheme
+from narrowcast._spec.parts import parts_of
+from narrowcast._spec.schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._torch.gradients import StraightThrough
 from narrowcast._torch.operators import OPERATORS, STRAIGHT_THROUGH, Operator
 from narrowcast._torch.parameters import KINDS
@@ -64,8 +65,9 @@ def _through_operator(operator: Operator, arguments: tuple[Any, ...], options: d
     else:
         result = operator.overload(*lowered)
     if operator.name == "quantize":
-        tensor_scale = result[2] if len(result) > 2 else None
-        return trusted(result[0], result[1], _scheme(given["scheme"]), tuple(given["x"].shape), tensor_scale)
+        scheme = _scheme(given["scheme"])
+        arrays = {part.name: result[place] for place, part in enumerate(parts_of(scheme))}
+        return unchecked_quantized(scheme, tuple(given["x"].shape), arrays)
     if (out := options.get("out")) is None:
         return result
     check_fit(out, tuple(result.shape), result.dtype)
@@ -98,15 +100,13 @@ def _scheme(scheme: Scheme | str) -> Scheme:
     return _SCHEMES[scheme.lower()] if isinstance(scheme, str) and scheme.lower() in _SCHEMES else get_scheme(scheme)
 
 
-def traced_parts(
-    data: Any, scales: Any, scheme: Scheme | str, shape: Any, tensor_scale: Any
-) -> tuple[Scheme, Any, Any]:
-    """The scheme, shape and tensor scale of a Quantized that is made while torch is tracing."""
-    if isinstance(tensor_scale, int | float):
-        tensor_scale = torch.full((), tensor_scale, dtype=torch.float32, device=data.device)
+def traced_parts(scheme: Scheme | str, shape: Any, given: dict[str, Any]) -> tuple[Scheme, Any, dict[str, Any]]:
+    """The scheme, shape and arrays of a Quantized that is made while torch is tracing."""
+    arrays = {name: array for name, array in given.items() if array is not None}
+    if isinstance(number := given["tensor_scale"], int | float):
+        arrays["tensor_scale"] = torch.full((), number, dtype=torch.float32, device=given["data"].device)
     scheme, shape = _scheme(scheme), tuple(shape)
     # `torch.compile` cannot read the checks. It meets them in the shape function of `dequantize`.
     if not torch.compiler.is_dynamo_compiling():
-        tensor = None if tensor_scale is None else (tensor_scale.dtype, tensor_scale.shape)
-        check_parts(scheme, checked_shape(shape), (data.dtype, data.shape), (scales.dtype, scales.shape), tensor)
-    return scheme, shape, tensor_scale
+        check_parts(scheme, checked_shape(shape), part_types(arrays))
+    return scheme, shape, arrays

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from narrowcast._backends.cpu.builder import LIKELY, Builder, type_name, vector, vector_literal
-from narrowcast._ir.types import BOOL, U8, U16, power_above
+from narrowcast._ir.types import BOOL, U8, U16
 from narrowcast._ir.values import Value
+from narrowcast._spec.numbers import next_power_of_two
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 4
@@ -27,7 +28,7 @@ class AccessBuilder(Builder):
         if not streams:
             self._run_ahead(value, address)
         # Only lengths that are powers of two cross between blocks: LLVM would split any other into single lanes.
-        lanes = power_above(data.lanes)
+        lanes = next_power_of_two(data.lanes)
         whole = self._assign(f"icmp ne i32 {size}, 0" if access.alignment else f"icmp eq i32 {size}, {access.size}")
         if value.operation == "store":
             padded = texts[2] if data.lanes == 1 else self._resize(data.type, data.lanes, texts[2], lanes)
@@ -67,21 +68,23 @@ class AccessBuilder(Builder):
 
     @staticmethod
     def _padded_name(data: Value) -> str:
-        return type_name(data) if data.lanes == 1 else vector(data.type, power_above(data.lanes))
+        return type_name(data) if data.lanes == 1 else vector(data.type, next_power_of_two(data.lanes))
 
     def _load(self, data: Value, address: str) -> str:
         loaded = self._assign(f"load {type_name(data)}, ptr {address}, align 1")
-        return loaded if data.lanes == 1 else self._resize(data.type, data.lanes, loaded, power_above(data.lanes))
+        return loaded if data.lanes == 1 else self._resize(data.type, data.lanes, loaded, next_power_of_two(data.lanes))
 
     def _store(self, data: Value, padded: str, address: str, streams: bool) -> list[str]:
-        exact = padded if data.lanes == 1 else self._resize(data.type, power_above(data.lanes), padded, data.lanes)
+        exact = (
+            padded if data.lanes == 1 else self._resize(data.type, next_power_of_two(data.lanes), padded, data.lanes)
+        )
         manner = "align 16, !nontemporal !{i32 1}" if streams else "align 1"
         self.lines.append(f"store {type_name(data)} {exact}, ptr {address}, {manner}")
         return []
 
     def _byte_mask(self, data: Value, size: str) -> tuple[int, tuple[str, str]] | None:
         """The padded length in bytes and a mask of the first `size`, where the processor has masked accesses."""
-        length = power_above(data.lanes) * data.type.bits // 8
+        length = next_power_of_two(data.lanes) * data.type.bits // 8
         if "avx512bw" not in self._processor.features or data.lanes == 1:
             return None
         single = self._assign(f"insertelement <1 x i16> poison, i16 {self._assign(f'trunc i32 {size} to i16')}, i32 0")

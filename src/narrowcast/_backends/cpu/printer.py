@@ -9,8 +9,9 @@ from narrowcast._backends.cpu.accesses import AccessBuilder
 from narrowcast._backends.cpu.builder import UNLIKELY, lane_name, literal, suffix, type_name, vector, vector_literal
 from narrowcast._backends.printer import invariants
 from narrowcast._ir.control import branch_parts, loop_parts
-from narrowcast._ir.types import BOOL, U8, U64, power_above
+from narrowcast._ir.types import BOOL, U8, U64
 from narrowcast._ir.values import Value, interleave
+from narrowcast._spec.numbers import next_power_of_two
 
 _INSTRUCTIONS = {
     # unsigned, signed, float
@@ -37,7 +38,7 @@ def _is_less_or_zero(value: Value) -> bool:
 
 def _interleaves_registers(value: Value) -> bool:
     is_pair = value.type == U8 and [2 * operand.lanes for operand in value.operands] == [value.lanes] * 2
-    return is_pair and value.lanes == power_above(max(value.lanes, 128)) and value is interleave(value.operands)
+    return is_pair and value.lanes == next_power_of_two(max(value.lanes, 128)) and value is interleave(value.operands)
 
 
 class LlvmPrinter(AccessBuilder):
@@ -153,7 +154,9 @@ class LlvmPrinter(AccessBuilder):
         if len(vectors) == 2:
             picked = self._pick(type, longest, vectors[0], indices, vectors[1])
         else:
-            picked = self._pick(type, longest * power_above(len(vectors)), self._join(type, longest, vectors), indices)
+            picked = self._pick(
+                type, longest * next_power_of_two(len(vectors)), self._join(type, longest, vectors), indices
+            )
         return picked if value.lanes > 1 else self._assign(f"extractelement {vector(type, 1)} {picked}, i32 0")
 
     def _interleave(self, value: Value, first: str, second: str) -> str:
@@ -196,4 +199,4 @@ class LlvmPrinter(AccessBuilder):
                     upper = self._assign(f"icmp slt {' '.join(index)}, zeroinitializer")
                     low = self._assign(f"select <64 x i1> {upper}, {register} {high[0]}, {register} {low}")
                 found.append(low)
-        return self._resize(U8, width * power_above(len(found)), self._join(U8, width, found), value.lanes)
+        return self._resize(U8, width * next_power_of_two(len(found)), self._join(U8, width, found), value.lanes)

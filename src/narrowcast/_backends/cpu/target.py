@@ -4,11 +4,11 @@ import functools
 from dataclasses import dataclass
 
 from narrowcast._codecs.conversion import Conversion
-from narrowcast._formats import FLOAT16, FLOAT32
 from narrowcast._ir.types import F16, F32
 from narrowcast._ir.values import Value
 from narrowcast._kernels.planning import Machine
 from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import FLOAT16, FLOAT32
 
 _BYTE_SHUFFLES = (
     # feature, bytes per register, widest index, intrinsic

@@ -5,7 +5,10 @@ import functools
 from narrowcast._codecs import exponents
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._formats import (
+from narrowcast._ir.types import BF16, F16, U8, U16, U32, Type
+from narrowcast._ir.values import Value
+from narrowcast._lowering.target import Instruction, NativeCast, Target
+from narrowcast._spec.formats import (
     BFLOAT16,
     E2M1,
     E2M3,
@@ -19,9 +22,6 @@ from narrowcast._formats import (
     Format,
     has_infinity,
 )
-from narrowcast._ir.types import BF16, F16, U8, U16, U32, Type
-from narrowcast._ir.values import Value
-from narrowcast._lowering.target import Instruction, NativeCast, Target
 
 _FLOAT8: dict[Format, str] = {E4M3: "e4m3", E5M2: "e5m2"}
 _BLACKWELL: dict[Format, str] = {E3M2: "e3m2", E2M3: "e2m3", E2M1: "e2m1"}

@@ -6,10 +6,10 @@ from narrowcast._codecs import floats
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.packing import unpack
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FLOAT16, FLOAT32, FloatFormat, Format, has_infinity
 from narrowcast._ir.types import F32, U8, U16, U32
 from narrowcast._ir.values import Value, concatenate, constant, interleave, select
 from narrowcast._lowering.target import Instruction, NativeCast, Target
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FLOAT16, FLOAT32, FloatFormat, Format, has_infinity
 
 _OCP: dict[Format, str] = {E4M3: "fp8", E5M2: "bf8"}
 _FLOAT8: dict[str, dict[Format, str]] = {

@@ -15,8 +15,8 @@ from narrowcast._checkpoint.runtimes.records import Answer, Runtime
 from narrowcast._checkpoint.runtimes.table import DIFFUSERS
 from narrowcast._checkpoint.runtimes.verdicts import pipeline_verdict, verdict
 from narrowcast._errors import CheckpointError
-from narrowcast._formats import BFLOAT16, Format, IntFormat
-from narrowcast._schemes import Scheme, rules_for
+from narrowcast._spec.formats import BFLOAT16, Format, IntFormat
+from narrowcast._spec.schemes import Scheme, rules_for
 
 _TOLERATED_SHARE = 0.25
 

@@ -13,8 +13,8 @@ from narrowcast._checkpoint.pipeline import Pipeline
 from narrowcast._checkpoint.runtimes.hugging_face import Decoding, decoding
 from narrowcast._checkpoint.runtimes.table import TRANSFORMERS
 from narrowcast._checkpoint.scheme_names import describe
-from narrowcast._codecs.scales import LARGEST_SEARCHED_BLOCK
-from narrowcast._formats import E4M3, E4M3FNUZ, Format, is_wide
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, Format, is_narrow, is_standard_float
+from narrowcast._spec.schemes import LARGEST_SEARCHED_BLOCK
 
 # Scaled FP8 has an error of about 0.027 on any weights, so these mean that values fell outside the format's range.
 _LARGE_ERROR = 0.05
@@ -114,11 +114,15 @@ def _model_warnings(plan: Plan) -> Iterator[str]:
 def cast_warnings(format: Format, differences: dict[str, Difference]) -> Iterator[str]:
     if broken := [name for name, change in differences.items() if change.nonfinite]:
         count = sum(differences[name].nonfinite for name in broken)
-        what = f"overflow {format.name} and became infinite" if is_wide(format) else "were not finite, and changed"
+        what = (
+            f"overflow {format.name} and became infinite"
+            if is_standard_float(format)
+            else "were not finite, and changed"
+        )
         yield f"{count} values {what}, first in {broken[0]}"
     worst = max(differences, key=lambda name: differences[name].relative_error or 0)
     overall, largest = overall_error(differences) or 0, differences[worst].relative_error or 0
-    if not is_wide(format) and (overall > _LARGE_ERROR or largest > _LARGE_TENSOR_ERROR):
+    if is_narrow(format) and (overall > _LARGE_ERROR or largest > _LARGE_TENSOR_ERROR):
         yield (
             f"the error is large ({overall:.3f} in all, {largest:.3f} in {worst}), because a plain cast has no scales: "
             f"--to {suitable_scheme(format)} would suit"

@@ -21,8 +21,9 @@ from narrowcast._checkpoint.side_files import CARD_FILE
 from narrowcast._checkpoint.stamps import check_unchanged
 from narrowcast._checkpoint.weight_files import SUFFIX
 from narrowcast._errors import CheckpointError
-from narrowcast._formats import FormatLike, checked_integer
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import FormatLike
+from narrowcast._spec.numbers import checked_integer
+from narrowcast._spec.schemes import Scheme
 
 
 def convert(

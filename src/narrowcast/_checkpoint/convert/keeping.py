@@ -6,8 +6,8 @@ from narrowcast._api.elements import decode, encode
 from narrowcast._checkpoint.storage import Storage, float32_scales
 from narrowcast._checkpoint.tensors import Tensor
 from narrowcast._checkpoint.windows import MOST_VALUES, areas, windows
-from narrowcast._formats import E4M3, E4M3FNUZ, E8M0, FLOAT16, FLOAT32, Format, is_wide
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, FLOAT16, FLOAT32, Format, is_standard_float
+from narrowcast._spec.schemes import Scheme
 
 
 def has_same_codes(source: Tensor, scheme: Scheme) -> bool:
@@ -26,9 +26,9 @@ def kept_scale_format(source: Tensor, target: Tensor, scheme: Scheme) -> Format 
         return None
     doubles = origin.format != scheme.element
     scale = origin.scheme.scale
-    if is_wide(scheme.scale):
+    if is_standard_float(scheme.scale):
         # Twice a float16 scale may overflow.
-        return scale if is_wide(scale) and not (doubles and scale == FLOAT16) else FLOAT32
+        return scale if is_standard_float(scale) and not (doubles and scale == FLOAT16) else FLOAT32
     if scale == scheme.scale and not doubles:
         return scale
     return E8M0 if scheme.scale == E8M0 and all(map(_has_power_scales, source.pieces)) and not doubles else None

@@ -18,7 +18,7 @@ from narrowcast._checkpoint.runtimes.hugging_face import needs_dequantize
 from narrowcast._checkpoint.side_files import MISTRAL_CONFIG_FILE
 from narrowcast._checkpoint.tensors import origins_metadata
 from narrowcast._checkpoint.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX
-from narrowcast._formats import Format, is_wide
+from narrowcast._spec.formats import Format, is_standard_float
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _new_format(choice: Choice, layout: WritableLayout | None) -> Format | None:
         for group in choice.outcome.groups:
             if needed := layout.needed_format(group.scheme):
                 return needed if needed != model.format or isinstance(target, Format) else None
-    return target if isinstance(target, Format) and is_wide(target) and choice.converted else None
+    return target if isinstance(target, Format) and is_standard_float(target) and choice.converted else None
 
 
 def _config(

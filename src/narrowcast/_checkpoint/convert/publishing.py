@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
-from narrowcast import __version__
 from narrowcast._checkpoint.location import Origin
 from narrowcast._checkpoint.side_files import PROVENANCE_FILE
+from narrowcast._version import __version__
 
 _START, _END = "<!-- narrowcast: start -->", "<!-- narrowcast: end -->"
 _OUR_SECTION = re.compile(rf"^{_START}\n(?:(?!^{_START}$).)*?^{_END}$\n*", re.DOTALL | re.MULTILINE)

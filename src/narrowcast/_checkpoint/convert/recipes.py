@@ -13,7 +13,7 @@ from narrowcast._checkpoint.layouts import WRITABLE
 from narrowcast._checkpoint.layouts.base import WritableLayout
 from narrowcast._checkpoint.runtimes.records import Runtime
 from narrowcast._checkpoint.runtimes.verdicts import judge_of, verdict
-from narrowcast._schemes import Scheme
+from narrowcast._spec.schemes import Scheme
 
 
 def best_recipe(component: Component, request: Request) -> Recipe:

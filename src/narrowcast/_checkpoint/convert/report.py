@@ -11,8 +11,8 @@ from narrowcast._checkpoint.convert.job import Job
 from narrowcast._checkpoint.convert.target import name_of
 from narrowcast._checkpoint.difference import Difference, overall_error
 from narrowcast._checkpoint.scheme_names import kind_of
-from narrowcast._formats import Format
-from narrowcast._schemes import Scheme, rules_for
+from narrowcast._spec.formats import Format
+from narrowcast._spec.schemes import Scheme, rules_for
 
 
 @dataclass(frozen=True)

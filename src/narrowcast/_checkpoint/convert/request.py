@@ -21,8 +21,8 @@ from narrowcast._checkpoint.layouts.base import WritableLayout
 from narrowcast._checkpoint.runtimes.records import Runtime
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._errors import CheckpointError
-from narrowcast._formats import Format, FormatLike, is_wide
-from narrowcast._schemes import Scheme, rules_for
+from narrowcast._spec.formats import Format, FormatLike, is_narrow
+from narrowcast._spec.schemes import Scheme, rules_for
 
 
 class Keep(Enum):
@@ -188,7 +188,7 @@ def check_options(request: Request, target: Target, schemes: list[Scheme]) -> No
                 raise _no_scales(option, target)
         return
     for format in (target, *(override for _, override in request.overrides)):
-        if isinstance(format, Format) and not is_wide(format):
+        if isinstance(format, Format) and is_narrow(format):
             raise ValueError(
                 f"{format.name} is a plain cast, which loaders would take for codes beside {name_of(schemes[0])}: "
                 "mix schemes and wide formats only"

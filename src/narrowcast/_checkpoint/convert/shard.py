@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from narrowcast import __version__
 from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite_maximum
 from narrowcast._checkpoint.difference import Difference, total
 from narrowcast._checkpoint.header import Entry
@@ -17,6 +16,7 @@ from narrowcast._checkpoint.tensors import Tensor
 from narrowcast._checkpoint.windows import Window, areas, for_each, windows
 from narrowcast._errors import BackendError, CheckpointError
 from narrowcast._settings import get_num_threads
+from narrowcast._version import __version__
 
 
 @dataclass(frozen=True)

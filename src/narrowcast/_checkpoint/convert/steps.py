@@ -20,8 +20,8 @@ from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.runtimes.verdicts import needs_stacks
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors import Tensor, whole
-from narrowcast._formats import Format, is_wide
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import Format, is_standard_float
+from narrowcast._spec.schemes import Scheme
 
 ActivationPolicy: TypeAlias = Literal["source", "source or 8-bit", "dynamic", "none"]
 """Where codes are kept, the first two keep the source's setting. The second makes other 8-bit layers dynamic."""
@@ -130,7 +130,9 @@ class Steps:
         target, data = self._recipe.target, tensor.pieces[0].data
         is_narrow_matrix = tensor.format and data.bits <= 8 and len(tensor.shape) > 1
         if tensor.scheme or tensor.format != data.float_format or (is_narrow_matrix and self._layout):
-            return _cast(tensor, target if isinstance(target, Format) and is_wide(target) else self._model.format)
+            return _cast(
+                tensor, target if isinstance(target, Format) and is_standard_float(target) else self._model.format
+            )
         return Transfer("copy", tensor, _unscaled(tensor, data.dtype))
 
 

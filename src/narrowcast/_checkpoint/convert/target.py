@@ -5,8 +5,8 @@ from typing import TypeAlias
 from narrowcast._checkpoint.header import FORMAT_DTYPES
 from narrowcast._checkpoint.layouts import WRITABLE
 from narrowcast._checkpoint.scheme_names import TARGET_SCHEMES, describe, family_of
-from narrowcast._formats import ALIASES, BFLOAT16, Format, FormatLike, built_in_name, get_format
-from narrowcast._schemes import Scheme, get_scheme
+from narrowcast._spec.formats import ALIASES, BFLOAT16, Format, FormatLike, built_in_name, get_format
+from narrowcast._spec.schemes import Scheme, get_scheme
 
 Target: TypeAlias = Format | Scheme
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from narrowcast._api.blocks import quantize
 from narrowcast._api.elements import cast, decode, encode, transcode
-from narrowcast._api.statistics import largest_magnitude
+from narrowcast._api.statistics import largest_magnitude, tensor_scale_for
 from narrowcast._arrays.tagged import Tagged
 from narrowcast._checkpoint.difference import Difference, quick_difference
 from narrowcast._checkpoint.header import Entry
@@ -18,9 +18,8 @@ from narrowcast._checkpoint.streams import Array, Writer
 from narrowcast._checkpoint.tensors import Tensor, flattened, transpose, whole
 from narrowcast._checkpoint.windows import MOST_VALUES, Window, areas, is_oversized, windows
 from narrowcast._codecs.scales import LEAST_TENSOR_SCALE
-from narrowcast._formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_wide
-from narrowcast._kernels.planning import searches
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_standard_float
+from narrowcast._spec.schemes import Scheme, can_search
 
 Action: TypeAlias = Literal["copy", "cast", "quantize", "keep codes", "invert"]
 
@@ -70,7 +69,9 @@ class Transfer:
     @property
     def is_searched(self) -> bool:
         """Whether `best` searches for its scales. Large blocks get the default rule's."""
-        return self.rule == "best" and self.scheme is not None and searches(self.scheme, self.target.pieces[0].grid[1:])
+        return (
+            self.rule == "best" and self.scheme is not None and can_search(self.scheme, self.target.pieces[0].grid[1:])
+        )
 
     def block_key(self, window: Window) -> MaximumKey:
         """Names the oversized block that holds the window."""
@@ -168,19 +169,18 @@ def _cast(values: Array, piece: Storage) -> tuple[Array, Array]:
 
 def _tensor_scale(largest: float, scheme: Scheme, divides: bool) -> tuple[float, np.float32]:
     """The multiplier with which to quantize, and the number to store."""
+    if not (divides and largest):
+        multiplier = tensor_scale_for(largest, scheme)
+        return float(multiplier), multiplier
+    # The reciprocal of the multiplier would round twice, and differ from what such a layout's own tools store.
     reach, one = np.float32(scheme.element.max * scheme.scale.max), np.float32(1)
-    if not largest:
-        return 1.0, one
     with np.errstate(over="ignore", under="ignore"):
-        if divides:
-            divisor = min(reach / np.float32(largest), one / _LEAST_TENSOR_SCALE)
-            return float(one / divisor), divisor
-        multiplier = max(np.float32(largest) / reach, _LEAST_TENSOR_SCALE)
-    return float(multiplier), multiplier
+        divisor = min(reach / np.float32(largest), one / _LEAST_TENSOR_SCALE)
+        return float(one / divisor), divisor
 
 
 def _recast(scales: Array, source: Format, target: Format) -> Array:
     if source == target:
         return scales
     values = float32_scales(scales, source)
-    return np.asarray(cast(values.view(Tagged), target) if is_wide(target) else encode(values, target))
+    return np.asarray(cast(values.view(Tagged), target) if is_standard_float(target) else encode(values, target))

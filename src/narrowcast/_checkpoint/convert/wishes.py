@@ -10,8 +10,8 @@ from narrowcast._checkpoint.models.fusion import Layer
 from narrowcast._checkpoint.models.model import Role
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import FLOAT32, Format, is_wide
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import FLOAT32, Format, is_standard_float
+from narrowcast._spec.schemes import Scheme
 
 
 class Cause(IntEnum):
@@ -41,7 +41,7 @@ _SKIPPED = Wish(None, Cause.SKIP)
 
 
 def is_wide_format(target: Override | None) -> bool:
-    return isinstance(target, Format) and is_wide(target)
+    return isinstance(target, Format) and is_standard_float(target)
 
 
 class Wishes:
@@ -148,7 +148,7 @@ def _stays_wide(reason: str) -> Wish:
 def kept_scheme(tensor: Tensor) -> Scheme | None:
     """The scheme that `keep` gives a tensor. Float scales of any width count as one scheme."""
     scheme = tensor.scheme
-    return Scheme(scheme.element, scheme.block, FLOAT32) if scheme and is_wide(scheme.scale) else scheme
+    return Scheme(scheme.element, scheme.block, FLOAT32) if scheme and is_standard_float(scheme.scale) else scheme
 
 
 def resolved(wish: Wish, tensor: Tensor) -> Target | None:

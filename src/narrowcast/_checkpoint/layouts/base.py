@@ -13,8 +13,8 @@ from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors import Tensor, swapped
-from narrowcast._formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format
+from narrowcast._spec.schemes import Scheme
 
 Block = tuple[int, int] | None
 

@@ -14,7 +14,7 @@ from narrowcast._checkpoint.markers import COMFYUI_KEY, metadata_object
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme, swizzled_shape
 from narrowcast._checkpoint.tensors import Tensor, whole
-from narrowcast._formats import E2M1, E4M3, E8M0, INT8, Format
+from narrowcast._spec.formats import E2M1, E4M3, E8M0, INT8, Format
 
 
 class _LayerFormat(NamedTuple):

@@ -27,8 +27,9 @@ from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.streams import read_whole
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import BFLOAT16, E2M1, E2M3, E4M3, INT8, Format, IntFormat
-from narrowcast._schemes import Scheme, data_shape
+from narrowcast._spec.formats import BFLOAT16, E2M1, E2M3, E4M3, INT8, Format, IntFormat
+from narrowcast._spec.parts import packed_shape
+from narrowcast._spec.schemes import Scheme
 
 _READABLE_FORMATS = (
     *MICROSCALED.values(),
@@ -231,7 +232,7 @@ def _store(module: str, shape: tuple[int, ...], scheme: Scheme, in_words: bool) 
     elif element.bits == 8:
         data = Entry(f"{module}.weight", FORMAT_DTYPES[element], shape)
     else:
-        data = Entry(f"{module}.weight_packed", "U8", data_shape(scheme, shape))
+        data = Entry(f"{module}.weight_packed", "U8", packed_shape(scheme.element, shape))
     storage = new_storage(f"{module}.weight", shape, scheme, data, f"{module}.weight_scale")
     assert storage.scales
     one_each = (*shape[:-2], 1)

@@ -13,8 +13,8 @@ from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.models.model import TOWER_CONFIGS, Role, module_of
 from narrowcast._checkpoint.scheme_names import block_kind
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import E8M0, INT8, IntFormat
-from narrowcast._schemes import SCHEMES, Scheme
+from narrowcast._spec.formats import E8M0, INT8, IntFormat
+from narrowcast._spec.schemes import SCHEMES, Scheme
 
 MICROSCALED = {
     SCHEMES["nvfp4"]: "nvfp4-pack-quantized",

@@ -22,8 +22,8 @@ from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors import Tensor, whole
-from narrowcast._formats import E2M1, E4M3, E4M3FNUZ, E8M0, FLOAT32, Format
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E2M1, E4M3, E4M3FNUZ, E8M0, FLOAT32, Format
+from narrowcast._spec.schemes import Scheme
 
 
 class DeepSeek(WritableLayout):

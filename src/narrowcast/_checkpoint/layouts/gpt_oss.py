@@ -17,8 +17,8 @@ from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.tensors import Tensor, swapped
-from narrowcast._formats import E2M1, Format
-from narrowcast._schemes import SCHEMES, Scheme
+from narrowcast._spec.formats import E2M1, Format
+from narrowcast._spec.schemes import SCHEMES, Scheme
 
 
 class GptOss(WritableLayout):

@@ -24,7 +24,7 @@ from narrowcast._checkpoint.models.model import module_of
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage, swizzled_shape
 from narrowcast._checkpoint.tensors import Tensor, whole
-from narrowcast._formats import E2M1, E4M3
+from narrowcast._spec.formats import E2M1, E4M3
 
 _ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION", None)
 

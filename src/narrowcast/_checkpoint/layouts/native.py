@@ -19,8 +19,13 @@ from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.storage import Storage
 from narrowcast._checkpoint.tensors import Tensor, swapped, whole
 from narrowcast._errors import CheckpointError
-from narrowcast._formats import FloatFormat, Format, IntFormat, built_in_name, get_format, is_wide
-from narrowcast._schemes import Scheme, data_shape, scales_shape
+from narrowcast._spec.formats import (
+    Format,
+    is_standard_float,
+)
+from narrowcast._spec.parts import blocks_shape, packed_shape
+from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.serialization import format_from_record, format_record, scheme_from_record, scheme_record
 
 METADATA_KEY = "narrowcast"
 _VERSION = 1
@@ -63,7 +68,7 @@ class Native(WritableLayout):
     def config(self, outcome: Outcome) -> dict[str, Any]:
         # Only for people to read. Each file's metadata has every tensor's own scheme.
         commonest = outcome.groups[0].scheme
-        return {"version": _VERSION, "scheme": _scheme_record(commonest), "ignore": outcome.wide_modules}
+        return {"version": _VERSION, "scheme": scheme_record(commonest), "ignore": outcome.wide_modules}
 
     def metadata(self, pieces: Sequence[Storage]) -> dict[str, str]:
         tensors = {piece.name: {"shape": piece.shape, **_kind_record(piece)} for piece in pieces}
@@ -72,14 +77,14 @@ class Native(WritableLayout):
 
 def store(name: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:
     """The attributes of a Quantized, each as one tensor."""
-    scale_dtype = FORMAT_DTYPES[scheme.scale] if is_wide(scheme.scale) else "U8"
+    scale_dtype = FORMAT_DTYPES[scheme.scale] if is_standard_float(scheme.scale) else "U8"
     return Storage(
         name,
         shape,
-        Entry(f"{name}:data", "U8", data_shape(scheme, shape)),
+        Entry(f"{name}:data", "U8", packed_shape(scheme.element, shape)),
         scheme.element,
         scheme,
-        Entry(f"{name}:scales", scale_dtype, scales_shape(scheme, shape)),
+        Entry(f"{name}:scales", scale_dtype, blocks_shape(scheme, shape)),
         Entry(f"{name}:tensor_scale", "F32", ()) if scheme.two_level else None,
     )
 
@@ -106,39 +111,12 @@ def _storage(name: str, fields: dict[str, Any]) -> Storage:
     if not are_counts(fields["shape"]):
         raise ValueError(f"{name} has no valid shape")
     if "scheme" not in fields:
-        if is_wide(format := _format(fields["format"])):
+        if is_standard_float(format := format_from_record(fields["format"])):
             raise ValueError(f"{name} has no narrow format")
         return store_codes(name, tuple(fields["shape"]), format)
-    record = fields["scheme"]
-    scheme = Scheme(_format(record["element"]), record["block"], record["scale"], two_level=record["two_level"])
-    return store(name, tuple(fields["shape"]), scheme)
+    return store(name, tuple(fields["shape"]), scheme_from_record(fields["scheme"]))
 
 
 def _kind_record(piece: Storage) -> dict[str, Any]:
     assert piece.format
-    return {"scheme": _scheme_record(piece.scheme)} if piece.scheme else {"format": _format_record(piece.format)}
-
-
-def _scheme_record(scheme: Scheme) -> dict[str, Any]:
-    return {
-        "element": _format_record(scheme.element),
-        "block": scheme.block,
-        "scale": built_in_name(scheme.scale),
-        "two_level": scheme.two_level,
-    }
-
-
-def _format_record(format: Format) -> str | dict[str, Any]:
-    """A built-in format's name, or the arguments that make a user's own."""
-    # A user's format that equals a built-in one keeps its own name.
-    if (name := built_in_name(format)) and (name == format.name or is_wide(format)):
-        return name
-    floats = ("exponent_bits", "mantissa_bits", "specials", "bias")
-    keys = floats if isinstance(format, FloatFormat) else ("bits", "signed", "fraction_bits")
-    return {key: getattr(format, key) for key in (*keys, "name")}
-
-
-def _format(record: str | dict[str, Any]) -> Format:
-    if isinstance(record, str):
-        return get_format(record)
-    return FloatFormat(**record) if "specials" in record else IntFormat(**record)
+    return {"scheme": scheme_record(piece.scheme)} if piece.scheme else {"format": format_record(piece.format)}

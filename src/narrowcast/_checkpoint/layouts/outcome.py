@@ -9,7 +9,7 @@ from narrowcast._checkpoint.models.fusion import FusedKey, Fusion, Layer
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.models.wide_layers import WideLayers
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._schemes import Scheme
+from narrowcast._spec.schemes import Scheme
 
 # Output heads that a loader may create with no tensor in the checkpoint, tied or untrained.
 _IMPLIED_MODULES = (

@@ -11,7 +11,7 @@ from narrowcast._checkpoint.markers import config_sections
 from narrowcast._checkpoint.models.architectures import Architecture
 from narrowcast._checkpoint.source import Source
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
 TOWER_CONFIGS = ("vision_config", "audio_config")

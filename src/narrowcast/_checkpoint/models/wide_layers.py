@@ -7,8 +7,8 @@ from functools import cached_property
 from narrowcast._checkpoint.models.architectures import common, parts_pattern
 from narrowcast._checkpoint.models.model import DTYPE_KEYS, Kind, Model, Role, is_in_layer, module_of
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import E4M3, FLOAT32, is_wide
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E4M3, FLOAT32, is_standard_float
+from narrowcast._spec.schemes import Scheme
 
 # CLIP and its like are two towers of equal rank. This scalar compares their outputs.
 _DUAL_ENCODER = re.compile(r"(.*\.)?logit_scale(_a)?")
@@ -30,7 +30,7 @@ class WideLayers:
 
     def part_of(self, tensor: Tensor, runtimes: Sequence[str], scheme: Scheme | None = None) -> str | None:
         """The run of the tensor's name that one of the runtimes cannot load in the scheme, if there is one."""
-        is_fp8 = scheme is not None and scheme.element == E4M3 and is_wide(scheme.scale)
+        is_fp8 = scheme is not None and scheme.element == E4M3 and is_standard_float(scheme.scale)
         key = is_fp8, tuple(runtimes)
         if key not in self._patterns:
             architecture = self._model.architecture

@@ -10,8 +10,8 @@ from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Kind, Model
 from narrowcast._checkpoint.scheme_names import family_of
 from narrowcast._checkpoint.storage import Storage
-from narrowcast._formats import Format
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import Format
+from narrowcast._spec.schemes import Scheme
 
 LayerRule: TypeAlias = Callable[[Sequence[Storage], Model], str | None]
 """Given the matrices of one layer, in the order in which they are joined: why the runtime cannot take them, if so."""

@@ -14,8 +14,8 @@ from narrowcast._checkpoint.runtimes.layer_rules import (
     whole_tiles,
 )
 from narrowcast._checkpoint.runtimes.records import Row, Runtime, fails, runs, unknown
-from narrowcast._formats import E4M3, E4M3FNUZ, E5M2, FORMATS
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, E5M2, FORMATS
+from narrowcast._spec.schemes import Scheme
 
 CT, DEEPSEEK, GPT_OSS = "compressed-tensors", "deepseek", "gpt-oss"
 

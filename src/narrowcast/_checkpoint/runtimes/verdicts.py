@@ -13,8 +13,8 @@ from narrowcast._checkpoint.runtimes.records import Answer, Runtime, fails, unkn
 from narrowcast._checkpoint.runtimes.table import CT, DIFFUSERS, GPT_OSS, TRANSFORMERS
 from narrowcast._checkpoint.scheme_names import family_of, kind_of
 from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._formats import E4M3, is_wide
-from narrowcast._schemes import Scheme
+from narrowcast._spec.formats import E4M3, is_narrow
+from narrowcast._spec.schemes import Scheme
 
 
 def verdict(runtime: Runtime, outcome: Outcome) -> Answer:
@@ -75,7 +75,7 @@ def _cast_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
     if runtime.version is None:
         return
     for tensor in outcome.unscaled:
-        is_narrow_weight = tensor.format and not is_wide(tensor.format) and outcome.model.role(tensor) != Role.OTHER
+        is_narrow_weight = tensor.format and is_narrow(tensor.format) and outcome.model.role(tensor) != Role.OTHER
         if is_narrow_weight and tensor.format not in runtime.casts:
             yield fails(f"it reads no {kind_of(tensor)} weights without scales")
 

@@ -1,0 +1,1 @@
+"""What there is to convert to, as plain records: formats, schemes and their parts, and rounding modes."""

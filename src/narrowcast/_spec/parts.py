@@ -1,0 +1,61 @@
+"""The arrays that hold a quantized array. `parts_of` lists them, and plans, pytrees, operators and files follow it."""
+
+from typing import Literal, NamedTuple
+
+from narrowcast._spec.dtypes import PAIRED_FLOAT4
+from narrowcast._spec.formats import E2M1, FLOAT32, Format, built_in_name, storage_dtype
+from narrowcast._spec.numbers import ceiling_divide
+from narrowcast._spec.schemes import AsymmetricScheme, Scheme
+
+PART_NAMES = ("data", "scales", "tensor_scale", "zero_points")
+"""Every part that a scheme may have. Saved programs rely on this order, so a new name goes last."""
+
+
+class Part(NamedTuple):
+    name: str
+    """As an attribute of a Quantized, as a kernel's buffer, and after the colon in a file."""
+    format: Format
+    per: Literal["value", "block", "array"]
+    """What it has one entry for. Entries per value are packed "lsb" along the last axis."""
+
+    @property
+    def dtype(self) -> str:
+        return storage_dtype(self.format)
+
+    @property
+    def accepted_dtypes(self) -> tuple[str, ...]:
+        """`dtype`, and then any other dtype in which the same bytes may be given."""
+        if self.format == E2M1:
+            return self.dtype, PAIRED_FLOAT4
+        own = built_in_name(self.format)
+        return (self.dtype, own) if own and self.format.bits == 8 else (self.dtype,)
+
+    def shape(self, scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Its shape, for an array of `shape`."""
+        if self.per == "value":
+            return packed_shape(self.format, shape)
+        return blocks_shape(scheme, shape) if self.per == "block" else ()
+
+
+def parts_of(scheme: Scheme) -> tuple[Part, ...]:
+    """In the order of `PART_NAMES`."""
+    parts = [Part("data", scheme.element, "value"), Part("scales", scheme.scale, "block")]
+    if scheme.two_level:
+        parts.append(Part("tensor_scale", FLOAT32, "array"))
+    if isinstance(scheme, AsymmetricScheme):
+        parts.append(Part("zero_points", scheme.zero_point, "block"))
+    return tuple(parts)
+
+
+def packed_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape, in bytes, of an array's packed codes."""
+    return (*shape[:-1], ceiling_divide(shape[-1] * format.bits, 8))
+
+
+def blocks_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """How many blocks an array has along each axis."""
+    if scheme.block is None:
+        return ()
+    sides = scheme.block[-len(shape) :]
+    counts = [1 if side < 0 else ceiling_divide(length, side) for length, side in zip(shape[-2:], sides, strict=True)]
+    return (*shape[:-2], *counts)
