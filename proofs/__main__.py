@@ -12,6 +12,7 @@ from proofs import (
     large,
     mutations,
     processors,
+    release,
     sweep,
     versions,
     workload,
@@ -32,7 +33,7 @@ _ON_BACKENDS = {
 def _parser():
     parser = argparse.ArgumentParser(prog="python -m proofs", description=__doc__)
     commands, made = parser.add_subparsers(required=True, metavar="CHECK"), {}
-    for module in (*_ON_BACKENDS, processors, versions, mutations, division, architectures, kernels):
+    for module in (*_ON_BACKENDS, processors, versions, mutations, division, architectures, kernels, release):
         text = module.prove.__doc__
         made[module] = commands.add_parser(module.__name__.removeprefix("proofs."), help=text, description=text)
         made[module].set_defaults(module=module)
@@ -44,6 +45,7 @@ def _parser():
     made[processors].add_argument("--only", dest="names", action="append", choices=processors.PROCESSORS)
     made[versions].add_argument("--only", dest="ages", action="append", choices=("oldest", "newest"))
     made[versions].add_argument("--python", help="the interpreter to make the environments from")
+    made[release].add_argument("commit", metavar="COMMIT")
     _add_architecture_options(made[architectures])
     _add_kernel_options(made[kernels])
     return parser
