@@ -11,14 +11,24 @@ from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._kernels.planning import Matrices
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FORMATS
+from narrowcast._spec.numbers import round_up
 
-# Exchanging a tile's quarter of rows with its place along the columns goes both ways.
-_EXCHANGE = (0, 1, 4, 3, 2, 5)
+TILE_ROWS, TILE_COLUMNS = 128, 4
+_QUARTER_ROWS = TILE_ROWS // 4
+
+# A padded matrix has the axes (batch, tile down, quarter, row in the quarter, tile across, column). Swizzling swaps
+# "quarter" with "tile across", so the same permutation also undoes it.
+_SWAP = (0, 1, 4, 3, 2, 5)
 
 
-def _tiles(shape: Shape) -> tuple[Matrices, int, int]:
-    matrices = Matrices.of(shape)
-    return matrices, -(-matrices.rows // 128), -(-matrices.columns // 4)
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns of a matrix of scales, once it is padded to whole tiles."""
+    return round_up(rows, TILE_ROWS), round_up(columns, TILE_COLUMNS)
+
+
+def _padded(shape: Shape) -> Matrices:
+    batch, rows, columns = Matrices.of(shape)
+    return Matrices(batch, *swizzled_shape(rows, columns))
 
 
 def _integers(name: str, library: Library, array: Array) -> Any:
@@ -35,12 +45,13 @@ def swizzle_scales(scales: Array) -> Array:
     integers = _integers("scales", library, array)
     if not array.shape:
         raise ValueError("scales must have at least one axis: a single scale has no tiles")
-    (batch, rows, columns), down, across = _tiles(tuple(array.shape))
+    batch, rows, columns = _padded(tuple(array.shape))
     if not library.holds_values:
-        return library.allocator((batch * down * across * 512,), array.dtype)()
-    padded = library.padded(array.view(integers).reshape(batch, rows, columns), (batch, down * 128, across * 4))
-    tiles = library.permute(padded.reshape(batch, down, 4, 32, across, 4), _EXCHANGE)
-    return library.deliver(tiles.reshape(-1).view(array.dtype))
+        return library.allocator((batch * rows * columns,), array.dtype)()
+    matrices = array.view(integers).reshape(*Matrices.of(tuple(array.shape)))
+    padded = library.padded(matrices, (batch, rows, columns))
+    tiles = padded.reshape(batch, rows // TILE_ROWS, 4, _QUARTER_ROWS, columns // TILE_COLUMNS, TILE_COLUMNS)
+    return library.deliver(library.permute(tiles, _SWAP).reshape(-1).view(array.dtype))
 
 
 @dispatched()
@@ -48,13 +59,17 @@ def unswizzle_scales(flat: Array, shape: Sequence[int]) -> Array:
     """The reverse of `swizzle_scales`, for scales of `shape`."""
     library, array = adopt_codes(flat)
     integers, shape = _integers("flat", library, array), checked_shape(shape)
-    (batch, rows, columns), down, across = _tiles(shape)
-    if math.prod(array.shape) != batch * down * across * 512:
+    batch, rows, columns = _padded(shape)
+    if math.prod(array.shape) != batch * rows * columns:
         raise ValueError(
-            f"flat must hold {batch * down * across * 512} scales for shape {shape}, not {math.prod(array.shape)}"
+            f"flat must hold {batch * rows * columns} scales for shape {shape}, not {math.prod(array.shape)}"
         )
     if not library.holds_values:
         return library.allocator(shape, array.dtype)()
-    tiles = library.permute(array.view(integers).reshape(batch, down, across, 32, 4, 4), _EXCHANGE)
-    scales = library.copy(tiles.reshape(batch, down * 128, across * 4)[:, :rows, :columns])
+    tiles = array.view(integers).reshape(
+        batch, rows // TILE_ROWS, columns // TILE_COLUMNS, _QUARTER_ROWS, 4, TILE_COLUMNS
+    )
+    padded = library.permute(tiles, _SWAP).reshape(batch, rows, columns)
+    wanted = Matrices.of(shape)
+    scales = library.copy(padded[:, : wanted.rows, : wanted.columns])
     return library.deliver(scales.reshape(shape).view(array.dtype))
