@@ -5,12 +5,12 @@ They come from the converter's own table of runtimes, and from the results of `p
 
 import json
 
-from narrowcast._checkpoint.activations import WEIGHT_ONLY, dynamic_activations
-from narrowcast._checkpoint.convert.target import layouts_for
-from narrowcast._checkpoint.layouts import WRITABLE
+from narrowcast._checkpoint.convert.encodings import layouts_for
+from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, dynamic_activations
+from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.models.architectures import table as architectures
 from narrowcast._checkpoint.runtimes.table import CT, DIFFUSERS, RUNTIMES, TRANSFORMERS
-from narrowcast._checkpoint.scheme_names import TARGET_SCHEMES
+from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
 from proofs.architectures import outcomes
 from proofs.commands import ROOT
 

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from narrowcast._api.user_kernels import kernel
     from narrowcast._checkpoint.comparison import compare
     from narrowcast._checkpoint.convert.conversion import convert
-    from narrowcast._checkpoint.dictionaries import load_file, save_file
     from narrowcast._checkpoint.inspection import inspect
+    from narrowcast._checkpoint.save_and_load import load_file, save_file
     from narrowcast._export import emit
 
 __all__ = [
@@ -68,7 +68,7 @@ _MODULES = {
     "_api.user_kernels": ("kernel",),
     "_checkpoint.comparison": ("compare",),
     "_checkpoint.convert.conversion": ("convert",),
-    "_checkpoint.dictionaries": ("load_file", "save_file"),
+    "_checkpoint.save_and_load": ("load_file", "save_file"),
     "_checkpoint.inspection": ("inspect",),
     "_export": ("emit",),
 }

@@ -10,7 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import narrowcast as nc
-from narrowcast._checkpoint import comparison, dictionaries, stamps
+from narrowcast._checkpoint import comparison, save_and_load
+from narrowcast._checkpoint.disk import stamps
 from tests.checkpoint import files
 from tests.checkpoint.files import contents, write
 from tests.checkpoint.test_interruptions import stop_midway
@@ -80,7 +81,7 @@ def test_compare_and_load_file_see_a_change_too(monkeypatch, sharded, change):
         return lambda *arguments: (act(), function(*arguments))[1]
 
     monkeypatch.setattr(comparison, "for_each", changing_first(comparison.for_each))
-    monkeypatch.setattr(dictionaries, "read_whole", changing_first(dictionaries.read_whole))
+    monkeypatch.setattr(save_and_load, "read_whole", changing_first(save_and_load.read_whole))
     kept = (sharded / LAST).read_bytes()
     with pytest.raises(nc.CheckpointError, match="while it was being read"):
         comparison.compare(sharded, sharded)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast._checkpoint import flushing
-from narrowcast._checkpoint.streams import Writer
+from narrowcast._checkpoint.containers.writing import Writer
+from narrowcast._checkpoint.disk import flushing
 from tests.checkpoint import files
 from tests.checkpoint.files import write
 

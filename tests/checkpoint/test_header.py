@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import narrowcast as nc
-from narrowcast._checkpoint.header import Entry, read_header
-from narrowcast._checkpoint.streams import file_checksum, read_whole, writing
+from narrowcast._checkpoint.containers.reading import read_whole
+from narrowcast._checkpoint.containers.safetensors import Entry, read_header
+from narrowcast._checkpoint.containers.writing import file_checksum, writing
 from tests.checkpoint.files import read_raw, write_raw
 
 BITS = {"BOOL": 8, "U8": 8, "F8_E4M3": 8, "F4": 4, "F6_E2M3": 6, "BF16": 16, "F32": 32, "I64": 64}

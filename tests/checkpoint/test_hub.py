@@ -8,8 +8,8 @@ import huggingface_hub
 import pytest
 
 import narrowcast as nc
-from narrowcast._checkpoint.pipeline import open_model
-from narrowcast._checkpoint.source import Origin
+from narrowcast._checkpoint.sources.location import Origin
+from narrowcast._checkpoint.sources.pipeline import open_model
 from tests.checkpoint.test_sources import INDEX, PIPELINE, UNET, fill, index_of
 
 FIRST, SECOND = "1" * 40, "2" * 40

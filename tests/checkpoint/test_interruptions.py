@@ -13,7 +13,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._backends.cpu.threads import Pool
-from narrowcast._checkpoint.convert import lock
+from narrowcast._checkpoint.destination import lock
 from narrowcast._cli import main
 from tests.checkpoint import files
 from tests.checkpoint.files import contents, write
@@ -233,7 +233,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, capsys, sharded, converted
 
     def die_while_writing():
         """The first worker to get some way into a shard is killed there."""
-        from narrowcast._checkpoint.streams import Writer
+        from narrowcast._checkpoint.containers.writing import Writer
 
         write_rows, calls = Writer.write_rows, []
 

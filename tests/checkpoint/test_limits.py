@@ -11,7 +11,8 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._checkpoint import inspection
-from narrowcast._checkpoint.windows import Window, for_each
+from narrowcast._checkpoint.tensors.threads import for_each
+from narrowcast._checkpoint.tensors.windows import Window
 from narrowcast._cli import main
 from tests.checkpoint import files
 from tests.checkpoint.files import contents, write, write_raw

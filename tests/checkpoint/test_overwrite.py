@@ -10,8 +10,8 @@ import sys
 import pytest
 
 import narrowcast as nc
-from narrowcast._checkpoint.convert.destination import destination_path
-from narrowcast._checkpoint.convert.staging import Staging
+from narrowcast._checkpoint.destination.checks import destination_path
+from narrowcast._checkpoint.destination.staging import Staging
 from tests.checkpoint import files
 from tests.checkpoint.files import contents, weights, write
 

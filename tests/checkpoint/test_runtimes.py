@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import narrowcast as nc
-from narrowcast._checkpoint.scheme_names import TARGET_SCHEMES
+from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
 from tests.checkpoint import engine_model, files
 from tests.checkpoint.files import BF16, config_of, read, weights, write
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast._checkpoint import comparison, windows
-from narrowcast._checkpoint.convert import keeping, transfer
+from narrowcast._checkpoint import comparison
+from narrowcast._checkpoint.convert import kept_codes, transfer
+from narrowcast._checkpoint.tensors import windows
 from tests import oracle
 from tests.checkpoint import files
 from tests.checkpoint.files import BF16, assert_same, config_of, read, weights, write
@@ -170,7 +171,7 @@ def test_the_size_of_a_window_changes_no_byte(tmp_path, monkeypatch, converted, 
 
     expected, error = outputs()
     monkeypatch.setattr(windows, "USUAL_VALUES", 600)
-    for module in (windows, transfer, keeping, comparison):
+    for module in (windows, transfer, kept_codes, comparison):
         monkeypatch.setattr(module, "MOST_VALUES", 1000)
     actual, small_error = outputs()
     assert actual == expected

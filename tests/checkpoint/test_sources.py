@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import narrowcast as nc
-from narrowcast._checkpoint.pipeline import Pipeline, open_model
-from narrowcast._checkpoint.source import Origin
-from narrowcast._checkpoint.weight_files import split_variant
+from narrowcast._checkpoint.sources.location import Origin
+from narrowcast._checkpoint.sources.pipeline import Pipeline, open_model
+from narrowcast._checkpoint.sources.weight_files import split_variant
 from narrowcast._cli import main
 from tests.checkpoint.files import CONFIG, assert_same, fp8_codes, read, spread, weights, write
 

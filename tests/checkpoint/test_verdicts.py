@@ -4,8 +4,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from narrowcast._checkpoint.convert.target import layouts_for
-from narrowcast._checkpoint.scheme_names import TARGET_SCHEMES
+from narrowcast._checkpoint.convert.encodings import layouts_for
+from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
 from tests.checkpoint.models import TOKENS, assert_line_runs, loaded, run_line, tiny, torch, transformers
 
 pytest.importorskip("compressed_tensors")

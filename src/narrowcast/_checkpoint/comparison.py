@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from narrowcast._api.elements import cast
-from narrowcast._checkpoint.checkpoint import read_checkpoint
-from narrowcast._checkpoint.difference import Difference, difference, overall_error, total
-from narrowcast._checkpoint.location import PathLike, checked_path
-from narrowcast._checkpoint.pipeline import by_prefix, open_model
-from narrowcast._checkpoint.scheme_names import kind_of
-from narrowcast._checkpoint.streams import Array
-from narrowcast._checkpoint.tensors import Tensor, flattened
-from narrowcast._checkpoint.windows import MOST_VALUES, Window, areas, for_each, windows
+from narrowcast._checkpoint.containers.reading import Array
+from narrowcast._checkpoint.disk.names import PathLike, checked_path
+from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
+from narrowcast._checkpoint.sources.pipeline import by_prefix, open_model
+from narrowcast._checkpoint.tensors.difference import Difference, difference, overall_error, total
+from narrowcast._checkpoint.tensors.scheme_names import kind_of
+from narrowcast._checkpoint.tensors.tensor import Tensor, flattened
+from narrowcast._checkpoint.tensors.threads import for_each
+from narrowcast._checkpoint.tensors.windows import MOST_VALUES, Window, areas, windows
 from narrowcast._errors import CheckpointError
 from narrowcast._settings import get_num_threads
 from narrowcast._spec.formats import FLOAT64

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from narrowcast._checkpoint.checkpoint import read_checkpoint
-from narrowcast._checkpoint.location import PathLike
+from narrowcast._checkpoint.disk.names import PathLike
+from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.models.model import Model
-from narrowcast._checkpoint.pipeline import by_prefix, open_model
-from narrowcast._checkpoint.scheme_names import kind_of
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.storage import plain
-from narrowcast._checkpoint.tensors import whole
+from narrowcast._checkpoint.sources.pipeline import by_prefix, open_model
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.scheme_names import kind_of
+from narrowcast._checkpoint.tensors.storage import plain
+from narrowcast._checkpoint.tensors.tensor import whole
 from narrowcast._errors import CheckpointError
 
 

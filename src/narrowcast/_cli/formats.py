@@ -22,7 +22,7 @@ from narrowcast._spec.schemes import Scheme
 @click.argument("name", required=False)
 def formats(name: str | None) -> None:
     """List the formats and schemes, one scheme, or one format's codes."""
-    from narrowcast._checkpoint.scheme_names import TARGET_SCHEMES
+    from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
 
     if name and (scheme := TARGET_SCHEMES.get(name.lower())):
         _print_schemes({name.lower(): scheme})
@@ -51,7 +51,7 @@ def _limits(format: Format) -> tuple[object, ...]:
 
 
 def _print_schemes(schemes: Mapping[str, Scheme]) -> None:
-    from narrowcast._checkpoint.convert.target import layouts_for
+    from narrowcast._checkpoint.convert.encodings import layouts_for
 
     rows = (
         (

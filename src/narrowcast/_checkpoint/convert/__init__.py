@@ -1,1 +1,1 @@
-"""Planning a conversion, running it, and reporting on it."""
+"""Planning a conversion, and running it. `conversion.convert` is the way in."""

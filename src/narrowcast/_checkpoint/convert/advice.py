@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from narrowcast._checkpoint.convert.choice import Choice, choose
+from narrowcast._checkpoint.convert.assignment import Choice, choose
 from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.encodings import Target, layouts_for, target_options
 from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, targets_for
-from narrowcast._checkpoint.convert.target import Target, layouts_for, target_options
-from narrowcast._checkpoint.convert.wishes import is_wide_format
+from narrowcast._checkpoint.convert.selection import is_wide_format
 from narrowcast._checkpoint.models.model import Kind
 from narrowcast._checkpoint.runtimes.records import Answer, Runtime
 from narrowcast._checkpoint.runtimes.table import DIFFUSERS

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Collection, Iterator
 
-from narrowcast._checkpoint.checkpoint import Checkpoint
+from narrowcast._checkpoint.containers.safetensors import Entry
 from narrowcast._checkpoint.convert.transfer import Transfer
-from narrowcast._checkpoint.header import Entry
 from narrowcast._checkpoint.layouts.base import WritableLayout
+from narrowcast._checkpoint.layouts.checkpoint import Checkpoint
 from narrowcast._checkpoint.layouts.outcome import Group
 from narrowcast._checkpoint.models.model import module_of
-from narrowcast._checkpoint.storage import plain
-from narrowcast._checkpoint.tensors import whole
+from narrowcast._checkpoint.tensors.storage import plain
+from narrowcast._checkpoint.tensors.tensor import whole
 
 _INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale", "qscale_act")
 # ModelOpt keeps the cache's scales inside k_proj and v_proj. The others have them on the attention module.

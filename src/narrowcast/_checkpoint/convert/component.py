@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from narrowcast._checkpoint.activations import Activations
-from narrowcast._checkpoint.checkpoint import read_checkpoint
+from narrowcast._checkpoint.layouts.activations import Activations
+from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.models.architectures import common
 from narrowcast._checkpoint.models.fusion import Fusion
 from narrowcast._checkpoint.models.model import Model
-from narrowcast._checkpoint.models.wide_layers import WideLayers
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.models.unquantized import WideLayers
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.tensor import Tensor
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 

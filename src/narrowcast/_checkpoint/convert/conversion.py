@@ -8,18 +8,18 @@ from concurrent.futures import Executor, as_completed
 from pathlib import Path
 from typing import Any
 
-from narrowcast._checkpoint.convert.destination import check_apart, destination_path, names_file
 from narrowcast._checkpoint.convert.job import Job, plan_job
 from narrowcast._checkpoint.convert.report import Run, make_report
 from narrowcast._checkpoint.convert.request import parse_request
 from narrowcast._checkpoint.convert.shard import Task, TaskResult
-from narrowcast._checkpoint.convert.staging import Staging
-from narrowcast._checkpoint.difference import Difference
-from narrowcast._checkpoint.location import PathLike
-from narrowcast._checkpoint.pipeline import open_model
-from narrowcast._checkpoint.side_files import CARD_FILE
-from narrowcast._checkpoint.stamps import check_unchanged
-from narrowcast._checkpoint.weight_files import SUFFIX
+from narrowcast._checkpoint.destination.checks import check_apart, destination_path, names_file
+from narrowcast._checkpoint.destination.staging import Staging
+from narrowcast._checkpoint.disk.names import PathLike
+from narrowcast._checkpoint.disk.stamps import check_unchanged
+from narrowcast._checkpoint.sources.pipeline import open_model
+from narrowcast._checkpoint.sources.side_files import CARD_FILE
+from narrowcast._checkpoint.sources.weight_files import SUFFIX
+from narrowcast._checkpoint.tensors.difference import Difference
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.formats import FormatLike
 from narrowcast._spec.numbers import checked_integer

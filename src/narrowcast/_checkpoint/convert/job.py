@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unloadable, working_options
-from narrowcast._checkpoint.convert.choice import Choice, choose
+from narrowcast._checkpoint.convert.assignment import Choice, choose
 from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.encodings import Target, name_and_block, name_of
+from narrowcast._checkpoint.convert.model_card import CardFacts, model_card, provenance
 from narrowcast._checkpoint.convert.plan import Plan, make_plan
-from narrowcast._checkpoint.convert.publishing import CardFacts, model_card, provenance
 from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, override_name
-from narrowcast._checkpoint.convert.target import Target, name_and_block, name_of
-from narrowcast._checkpoint.convert.wishes import is_wide_format
+from narrowcast._checkpoint.convert.selection import is_wide_format
+from narrowcast._checkpoint.disk.stamps import Stamp, stamp
 from narrowcast._checkpoint.models.model import Kind
-from narrowcast._checkpoint.pipeline import Pipeline, by_prefix
 from narrowcast._checkpoint.runtimes.hugging_face import pipeline_line
 from narrowcast._checkpoint.runtimes.records import Answer
 from narrowcast._checkpoint.runtimes.table import DIFFUSERS, RUNTIMES
-from narrowcast._checkpoint.side_files import CARD_FILE, PROVENANCE_FILE
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.stamps import Stamp, stamp
+from narrowcast._checkpoint.sources.pipeline import Pipeline, by_prefix
+from narrowcast._checkpoint.sources.side_files import CARD_FILE, PROVENANCE_FILE
+from narrowcast._checkpoint.sources.source import Source
 from narrowcast._errors import CheckpointError
 
 _CARD_PLACEHOLDER = "THIS_MODEL"

@@ -6,18 +6,18 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from narrowcast._checkpoint.convert.assignment import Choice
 from narrowcast._checkpoint.convert.carried_scales import carried_scales
-from narrowcast._checkpoint.convert.choice import Choice
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.shard import Shard
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.layouts.base import WritableLayout
-from narrowcast._checkpoint.markers import QUANTIZATION_KEYS, config_sections, remove_markers, without_markers
 from narrowcast._checkpoint.models.model import DTYPE_KEYS, Kind
 from narrowcast._checkpoint.runtimes.hugging_face import needs_dequantize
-from narrowcast._checkpoint.side_files import MISTRAL_CONFIG_FILE
-from narrowcast._checkpoint.tensors import origins_metadata
-from narrowcast._checkpoint.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX
+from narrowcast._checkpoint.sources.markers import QUANTIZATION_KEYS, config_sections, remove_markers, without_markers
+from narrowcast._checkpoint.sources.side_files import MISTRAL_CONFIG_FILE
+from narrowcast._checkpoint.sources.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX
+from narrowcast._checkpoint.tensors.tensor import origins_metadata
 from narrowcast._spec.formats import Format, is_standard_float
 
 

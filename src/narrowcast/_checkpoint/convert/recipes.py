@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from narrowcast._checkpoint.convert.choice import Choice, choose
+from narrowcast._checkpoint.convert.assignment import Choice, choose
 from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.encodings import Target, layouts_for
 from narrowcast._checkpoint.convert.request import KEEP, Request, activations_fault, check_options
-from narrowcast._checkpoint.convert.steps import ActivationPolicy, Recipe
-from narrowcast._checkpoint.convert.target import Target, layouts_for
-from narrowcast._checkpoint.convert.wishes import Wishes, kept_scheme
-from narrowcast._checkpoint.layouts import WRITABLE
+from narrowcast._checkpoint.convert.selection import Wishes, kept_scheme
+from narrowcast._checkpoint.convert.transfer_planner import ActivationPolicy, Recipe
 from narrowcast._checkpoint.layouts.base import WritableLayout
+from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.runtimes.records import Runtime
 from narrowcast._checkpoint.runtimes.verdicts import judge_of, verdict
 from narrowcast._spec.schemes import Scheme

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from narrowcast._checkpoint.convert.cautions import cast_warnings, plan_warnings
+from narrowcast._checkpoint.convert.encodings import name_of
 from narrowcast._checkpoint.convert.job import Job
-from narrowcast._checkpoint.convert.target import name_of
-from narrowcast._checkpoint.difference import Difference, overall_error
-from narrowcast._checkpoint.scheme_names import kind_of
+from narrowcast._checkpoint.convert.warnings import cast_warnings, plan_warnings
+from narrowcast._checkpoint.tensors.difference import Difference, overall_error
+from narrowcast._checkpoint.tensors.scheme_names import kind_of
 from narrowcast._spec.formats import Format
 from narrowcast._spec.schemes import Scheme, rules_for
 

@@ -6,8 +6,7 @@ from enum import Enum
 from typing import Any, Final, TypeAlias
 
 from narrowcast._api.arguments import one_of
-from narrowcast._checkpoint.activations import WEIGHT_ONLY, dynamic_activations
-from narrowcast._checkpoint.convert.target import (
+from narrowcast._checkpoint.convert.encodings import (
     KINDS,
     Target,
     layouts_for,
@@ -16,8 +15,9 @@ from narrowcast._checkpoint.convert.target import (
     target_options,
     with_block,
 )
-from narrowcast._checkpoint.layouts import WRITABLE
+from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, dynamic_activations
 from narrowcast._checkpoint.layouts.base import WritableLayout
+from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.runtimes.records import Runtime
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._errors import CheckpointError

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.writing import file_checksum, writing
 from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite_maximum
-from narrowcast._checkpoint.difference import Difference, total
-from narrowcast._checkpoint.header import Entry
-from narrowcast._checkpoint.stamps import Stamp
-from narrowcast._checkpoint.streams import file_checksum, writing
-from narrowcast._checkpoint.tensors import Tensor
-from narrowcast._checkpoint.windows import Window, areas, for_each, windows
+from narrowcast._checkpoint.disk.stamps import Stamp
+from narrowcast._checkpoint.tensors.difference import Difference, total
+from narrowcast._checkpoint.tensors.tensor import Tensor
+from narrowcast._checkpoint.tensors.threads import for_each
+from narrowcast._checkpoint.tensors.windows import Window, areas, windows
 from narrowcast._errors import BackendError, CheckpointError
 from narrowcast._settings import get_num_threads
 from narrowcast._version import __version__

@@ -11,12 +11,13 @@ from narrowcast._api.blocks import quantize
 from narrowcast._api.elements import cast, decode, encode, transcode
 from narrowcast._api.statistics import largest_magnitude, tensor_scale_for
 from narrowcast._arrays.tagged import Tagged
-from narrowcast._checkpoint.difference import Difference, quick_difference
-from narrowcast._checkpoint.header import Entry
-from narrowcast._checkpoint.storage import Blocks, Storage, float32_scales, plain
-from narrowcast._checkpoint.streams import Array, Writer
-from narrowcast._checkpoint.tensors import Tensor, flattened, transpose, whole
-from narrowcast._checkpoint.windows import MOST_VALUES, Window, areas, is_oversized, windows
+from narrowcast._checkpoint.containers.reading import Array
+from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.writing import Writer
+from narrowcast._checkpoint.tensors.difference import Difference, quick_difference
+from narrowcast._checkpoint.tensors.storage import Blocks, Storage, float32_scales, plain
+from narrowcast._checkpoint.tensors.tensor import Tensor, flattened, transpose, whole
+from narrowcast._checkpoint.tensors.windows import MOST_VALUES, Window, areas, is_oversized, windows
 from narrowcast._codecs.scales import LEAST_TENSOR_SCALE
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_standard_float
 from narrowcast._spec.schemes import Scheme, can_search

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._checkpoint.activations import FP8_KV_CACHE, WEIGHT_ONLY, Activations, Attention
-from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.layouts.activations import FP8_KV_CACHE, WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.storage import Storage, shared_scheme
-from narrowcast._checkpoint.tensors import Tensor, swapped
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
 from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format
 from narrowcast._spec.schemes import Scheme
 

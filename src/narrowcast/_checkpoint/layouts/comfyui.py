@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from narrowcast._checkpoint.header import Entry
-from narrowcast._checkpoint.header_json import shortened
+from narrowcast._api.swizzle import swizzled_shape
+from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.layouts.base import Layout, companion, read_storage, unpacked_shape, with_tensor_scale
-from narrowcast._checkpoint.markers import COMFYUI_KEY, metadata_object
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.storage import Storage, shared_scheme, swizzled_shape
-from narrowcast._checkpoint.tensors import Tensor, whole
+from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, metadata_object
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E8M0, INT8, Format
 
 
@@ -125,7 +126,7 @@ def _swizzled(data: Entry, element: Format, group_size: int, scales: Entry, scal
         scales = replace(scales, dtype="F8_E4M3")
     scheme = shared_scheme(element, (1, group_size), scale)
     storage = Storage(data.name, shape, data, element, scheme, scales, swizzled=True)
-    rows, columns = swizzled_shape(storage.scale_grid)
+    rows, columns = swizzled_shape(*storage.scale_grid[1:])
     if scales.size != rows * columns or (scales.float_format != scale and scales.dtype != "U8"):
         raise scales.fault(
             f"is {scales.dtype} {list(scales.shape)}, and ComfyUI's scales must be {scale.name} {[rows, columns]}"

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from narrowcast._checkpoint.activations import WEIGHT_ONLY, Activations, Attention
-from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.containers.reading import read_whole
+from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.layouts.base import (
     WIDE_SCALES,
     Block,
@@ -23,10 +24,9 @@ from narrowcast._checkpoint.layouts.base import (
 from narrowcast._checkpoint.layouts.compressed_tensors_config import MICROSCALED, format_of, quantization_config
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, module_of
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.storage import Storage, shared_scheme
-from narrowcast._checkpoint.streams import read_whole
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import BFLOAT16, E2M1, E2M3, E4M3, INT8, Format, IntFormat
 from narrowcast._spec.parts import packed_shape
 from narrowcast._spec.schemes import Scheme

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from narrowcast._checkpoint.activations import Activations
+from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.models.model import TOWER_CONFIGS, Role, module_of
-from narrowcast._checkpoint.scheme_names import block_kind
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.tensors.scheme_names import block_kind
+from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E8M0, INT8, IntFormat
 from narrowcast._spec.schemes import SCHEMES, Scheme
 

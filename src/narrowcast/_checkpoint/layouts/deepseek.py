@@ -4,8 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._checkpoint.activations import STATIC_FP8, WEIGHT_ONLY, Activations, Attention, dynamic_activations
-from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.layouts.activations import (
+    STATIC_FP8,
+    WEIGHT_ONLY,
+    Activations,
+    Attention,
+    dynamic_activations,
+)
 from narrowcast._checkpoint.layouts.base import (
     Block,
     UnfitError,
@@ -19,9 +25,9 @@ from narrowcast._checkpoint.layouts.base import (
 )
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role, module_of
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.storage import Storage, shared_scheme
-from narrowcast._checkpoint.tensors import Tensor, whole
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E4M3FNUZ, E8M0, FLOAT32, Format
 from narrowcast._spec.schemes import Scheme
 

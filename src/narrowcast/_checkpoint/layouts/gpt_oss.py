@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from narrowcast._checkpoint.activations import Activations
-from narrowcast._checkpoint.header import Entry
+from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.base import (
     UnfitError,
     WritableLayout,
@@ -15,8 +15,8 @@ from narrowcast._checkpoint.layouts.base import (
 )
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.tensors import Tensor, swapped
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
 from narrowcast._spec.formats import E2M1, Format
 from narrowcast._spec.schemes import SCHEMES, Scheme
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from narrowcast._checkpoint.layouts.base import Block, Layout, companion, declared_block, read_storage
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.tensors import Tensor, whole
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E4M3
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from narrowcast._checkpoint.activations import (
+from narrowcast._api.swizzle import swizzled_shape
+from narrowcast._checkpoint.layouts.activations import (
     STATIC_FP8,
     STATIC_NVFP4,
     WEIGHT_ONLY,
@@ -19,11 +20,11 @@ from narrowcast._checkpoint.layouts.base import (
     unpacked_shape,
     with_tensor_scale,
 )
-from narrowcast._checkpoint.markers import COMFYUI_KEY, QUANTIZATION_KEYS
 from narrowcast._checkpoint.models.model import module_of
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.storage import Storage, swizzled_shape
-from narrowcast._checkpoint.tensors import Tensor, whole
+from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, QUANTIZATION_KEYS
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.storage import Storage
+from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3
 
 _ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION", None)
@@ -74,7 +75,7 @@ def _check_scale_order(source: Source, storage: Storage) -> None:
     """
     keys = (COMFYUI_KEY, QUANTIZATION_KEYS[0])
     is_single_file_export = any(key in header.metadata for header in source.shards.values() for key in keys)
-    if is_single_file_export and swizzled_shape(storage.scale_grid) == storage.scale_grid[1:]:
+    if is_single_file_export and swizzled_shape(*storage.scale_grid[1:]) == storage.scale_grid[1:]:
         raise storage.data.fault(
             "is NVFP4 from ModelOpt's single-file export, which does not record whether its scales are swizzled: "
             "convert the wide model, or an export made without the single-file options"

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._checkpoint.activations import Activations
-from narrowcast._checkpoint.header import FORMAT_DTYPES, Entry, Header, are_counts
+from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry, Header, are_counts
+from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.storage import Storage
-from narrowcast._checkpoint.tensors import Tensor, swapped, whole
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.storage import Storage
+from narrowcast._checkpoint.tensors.tensor import Tensor, swapped, whole
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.formats import (
     Format,

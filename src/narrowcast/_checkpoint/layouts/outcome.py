@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from narrowcast._checkpoint.activations import Activations, Attention
+from narrowcast._checkpoint.layouts.activations import Activations, Attention
 from narrowcast._checkpoint.models.fusion import FusedKey, Fusion, Layer
 from narrowcast._checkpoint.models.model import Model, Role, module_of
-from narrowcast._checkpoint.models.wide_layers import WideLayers
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.models.unquantized import WideLayers
+from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.schemes import Scheme
 
 # Output heads that a loader may create with no tensor in the checkpoint, tied or untrained.

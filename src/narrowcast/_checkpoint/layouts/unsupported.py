@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from narrowcast._checkpoint.header import Entry, Header
-from narrowcast._checkpoint.header_json import shortened
+from narrowcast._checkpoint.containers.safetensors import Entry, Header
+from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.layouts.comfyui import declared_layers
-from narrowcast._checkpoint.layouts.first_release import is_from_first_release
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
-from narrowcast._checkpoint.markers import (
+from narrowcast._checkpoint.sources.markers import (
     COMFYUI_KEY,
     LOOSE_CONFIG_KEYS,
     MARKER_FILES,
@@ -20,8 +19,9 @@ from narrowcast._checkpoint.markers import (
     is_header_marker,
     is_torchao_record,
 )
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.sources.side_files import PROVENANCE_FILE
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.tensor import Tensor
 
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "hqq": "HQQ", "aqlm": "AQLM"}
 
@@ -69,10 +69,16 @@ _PART = re.compile(
 )
 _SCALE = re.compile(r"(?!(dora|logit|layer)_).*scal(e|ing).*")
 
+# What narrowcast 0.1.0 wrote. compressed-tensors itself writes more keys than these, such as its version.
+_FIRST_RELEASE_KEYS = {"quant_method", "format", "quantization_status", "config_groups", "ignore", "kv_cache_scheme"}
+_FIRST_RELEASE_GROUP_KEYS = {"targets", "format", "weights", "input_activations", "output_activations"}
+
 
 def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
     # Our own description of a checkpoint is complete, whatever else its config and its metadata say.
-    is_ours = any(METADATA_KEY in header.metadata for header in source.shards.values()) or is_from_first_release(source)
+    is_ours = any(METADATA_KEY in header.metadata for header in source.shards.values()) or _is_from_first_release(
+        source
+    )
     methods = _unknown_in(source.quantization, known_methods) if is_ours else _unreadable_methods(source, known_methods)
     for method in methods:
         raise source.fault(f"is quantized with {shortened(method)}, which cannot be read")
@@ -215,3 +221,21 @@ def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
         is_unknown = is_header_marker(key) and not is_read_elsewhere and not _CREDIT_KEY.fullmatch(key)
         if is_unknown and not _is_understood(source, key, value):
             yield f"the header key {key} = {value}"
+
+
+def _is_from_first_release(source: Source) -> bool:
+    """Whether narrowcast 0.1.0 wrote it. That release left the source's stale markers beside its own description.
+
+    Only its compressed-tensors output can be told from other tools'. Later releases leave a record in a folder.
+    """
+    has_record = source.folder is not None and source.folder.has(PROVENANCE_FILE)
+    return not has_record and _has_first_release_keys(source.quantization)
+
+
+def _has_first_release_keys(description: dict[str, Any]) -> bool:
+    if description.get("quant_method") != "compressed-tensors" or description.keys() != _FIRST_RELEASE_KEYS:
+        return False
+    groups = description["config_groups"]
+    if not isinstance(groups, dict) or groups.keys() != {"group_0"}:
+        return False
+    return isinstance(groups["group_0"], dict) and groups["group_0"].keys() == _FIRST_RELEASE_GROUP_KEYS

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from narrowcast._checkpoint.models.architectures import common
 from narrowcast._checkpoint.models.model import Model, Role, module_of
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.tensors.tensor import Tensor
 
 FusedKey: TypeAlias = tuple[str, str]
 """What the members of one fused group share: their parent's name, and the group's first member."""

@@ -7,10 +7,10 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from narrowcast._checkpoint.markers import config_sections
 from narrowcast._checkpoint.models.architectures import Architecture
-from narrowcast._checkpoint.source import Source
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.sources.markers import config_sections
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 
 DTYPE_KEYS = ("dtype", "torch_dtype")

@@ -7,7 +7,7 @@ from narrowcast._checkpoint.layouts.compressed_tensors_config import format_of
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Kind, Role, module_of
 from narrowcast._checkpoint.runtimes.records import Answer, fails, unknown
-from narrowcast._checkpoint.scheme_names import block_kind
+from narrowcast._checkpoint.tensors.scheme_names import block_kind
 
 
 def vllm_line(outcome: Outcome, path: str) -> str:

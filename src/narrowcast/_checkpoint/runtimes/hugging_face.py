@@ -6,7 +6,7 @@ from enum import Enum
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.models.model import TOWER_CONFIGS, Kind, Model, Role
 from narrowcast._checkpoint.runtimes.records import Answer, fails
-from narrowcast._checkpoint.scheme_names import family_of
+from narrowcast._checkpoint.tensors.scheme_names import family_of
 from narrowcast._spec.formats import E4M3
 
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")

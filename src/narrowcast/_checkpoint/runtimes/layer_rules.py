@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from narrowcast._checkpoint.models.model import Model, module_of
-from narrowcast._checkpoint.storage import Storage
+from narrowcast._checkpoint.tensors.storage import Storage
 
 _TILE = 128
 

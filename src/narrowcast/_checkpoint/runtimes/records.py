@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
-from narrowcast._checkpoint.activations import ActivationKind, Activations
+from narrowcast._checkpoint.layouts.activations import ActivationKind, Activations
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Kind, Model
-from narrowcast._checkpoint.scheme_names import family_of
-from narrowcast._checkpoint.storage import Storage
+from narrowcast._checkpoint.tensors.scheme_names import family_of
+from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._spec.formats import Format
 from narrowcast._spec.schemes import Scheme
 

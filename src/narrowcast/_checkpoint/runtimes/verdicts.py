@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from narrowcast._checkpoint.activations import Activations
-from narrowcast._checkpoint.layouts import WRITABLE
+from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.native import Native
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
+from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.models.fusion import Layer
 from narrowcast._checkpoint.models.model import Kind, Model, Role
 from narrowcast._checkpoint.runtimes.records import Answer, Runtime, fails, unknown
 from narrowcast._checkpoint.runtimes.table import CT, DIFFUSERS, GPT_OSS, TRANSFORMERS
-from narrowcast._checkpoint.scheme_names import family_of, kind_of
-from narrowcast._checkpoint.tensors import Tensor
+from narrowcast._checkpoint.tensors.scheme_names import family_of, kind_of
+from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E4M3, is_narrow
 from narrowcast._spec.schemes import Scheme
 

@@ -1,0 +1,1 @@
+"""File formats. A container holds named arrays and metadata, and knows nothing of scales."""

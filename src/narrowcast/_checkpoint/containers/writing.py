@@ -1,0 +1,102 @@
+"""Writing a new file piece by piece, from many threads."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast._checkpoint.containers.reading import Array
+from narrowcast._checkpoint.containers.safetensors import Entry, build_header
+from narrowcast._checkpoint.disk.flushing import flush
+from narrowcast._checkpoint.disk.permissions import copy_permissions
+
+_CHECKSUM_READ_BYTES = 1 << 20
+
+
+def _word_sum(position: int, data: Array) -> int:
+    """What bytes at `position` add to the sum of a file's 64-bit words. Pieces can be summed in any order."""
+    head = min(-position % 8, len(data))
+    tail = head + (len(data) - head) // 8 * 8
+    return (
+        (int.from_bytes(data[:head].tobytes(), "little") << 8 * (position % 8))
+        + int(data[head:tail].view("<u8").sum())
+        + int.from_bytes(data[tail:].tobytes(), "little")
+    )
+
+
+def file_checksum(path: Path) -> int:
+    """Equals the `checksum` of the file's Writer, if all that was written reached the disk."""
+    with path.open("rb") as file:
+        pieces = iter(lambda: file.read(_CHECKSUM_READ_BYTES), b"")
+        return sum(_word_sum(0, np.frombuffer(piece, np.uint8)) for piece in pieces) % 2**64
+
+
+class Writer:
+    """Fills in a new file in any order. Each byte is written once at most, and the others are zero."""
+
+    def __init__(self, file: FileIO, entries: Iterable[Entry], metadata: Mapping[str, str]) -> None:
+        entries = list(entries)
+        header, self._offsets, size = build_header(entries, metadata)
+        self._sizes = {entry.name: entry.nbytes for entry in entries}
+        self._file = file
+        self._lock = threading.Lock()
+        self.checksum = 0
+        file.truncate(size)
+        self._write(0, np.frombuffer(header, np.uint8))
+
+    def write(self, entry: Entry, array: Array, start: int = 0) -> None:
+        """Put the array's bytes `start` bytes into the entry."""
+        data, size = np.ascontiguousarray(array).reshape(-1).view(np.uint8), self._sizes[entry.name]
+        if not 0 <= start <= size - len(data):
+            raise ValueError(f"tensor {entry.name} has {size} bytes, so {len(data)} do not fit at byte {start}")
+        self._write(self._offsets[entry.name] + start, data)
+
+    def write_rows(self, entry: Entry, array: Array, row_bytes: int, first_row: int, first_byte: int) -> None:
+        """The reverse of `read_bytes`."""
+        if array[0].nbytes == row_bytes:
+            self.write(entry, array, first_row * row_bytes)
+        else:
+            for index, row in enumerate(array, first_row):
+                self.write(entry, row, index * row_bytes + first_byte)
+
+    def _write(self, position: int, data: Array) -> None:
+        word_sum = _word_sum(position, data)
+        rest = data.data
+        with self._lock:
+            self.checksum = (self.checksum + word_sum) % 2**64
+            self._file.seek(position)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+
+@contextmanager
+def writing(
+    path: Path, entries: Iterable[Entry], metadata: Mapping[str, str], *, durable: bool = True
+) -> Iterator[Writer]:
+    """A Writer whose file takes the name `path`, and any old file's mode, only if the block ends without an error.
+
+    If `durable`, the file and its name are then on the disk.
+    """
+    # A name of its own, because a cluster may run one task twice at once.
+    unfinished = path.with_name(f".{os.urandom(8).hex()}.unfinished")
+    # Whoever opens a file keeps their access when its mode changes, so it has to be private from the start.
+    mode = 0o600 if path.is_file() else 0o666
+    try:
+        with FileIO(unfinished, "x", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield Writer(file, entries, metadata)
+            copy_permissions(path, unfinished)
+            if durable:
+                os.fsync(file.fileno())
+        unfinished.replace(path)
+        if durable:
+            flush(path.parent)
+    except OSError as error:
+        if str(error.filename) == str(unfinished):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    finally:
+        unfinished.unlink(missing_ok=True)

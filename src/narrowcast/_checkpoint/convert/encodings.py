@@ -1,0 +1,81 @@
+"""What `--to` and `--set` name: a format, a scheme, or a kind of scheme that a runtime settles."""
+
+from typing import TypeAlias
+
+from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES
+from narrowcast._checkpoint.layouts.table import WRITABLE
+from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES, describe, family_of
+from narrowcast._spec.formats import ALIASES, BFLOAT16, Format, FormatLike, built_in_name, get_format
+from narrowcast._spec.schemes import Scheme, get_scheme
+
+Target: TypeAlias = Format | Scheme
+
+KINDS = {"fp8": "fp8_channel", "fp4": "nvfp4", "int4": "int4_group"}
+"""The kinds of scheme that `--for` settles, and the scheme to recommend without it."""
+
+_FORMAT_NAMES = [(*ALIASES[format.name], format.name)[0] for format in FORMAT_DTYPES]
+
+
+def parse_target(to: Scheme | FormatLike) -> Target:
+    if isinstance(to, str) and to.lower() in KINDS:
+        raise ValueError(
+            f"safetensors has no dtype for {to.lower()}, which names a kind of scheme: "
+            f"use one such as {KINDS[to.lower()]}, or add --for RUNTIME to have one chosen"
+        )
+    scheme = TARGET_SCHEMES.get(to.lower()) if isinstance(to, str) else to
+    return get_scheme(scheme) if isinstance(scheme, Scheme) else _storable_format(to)
+
+
+def with_block(scheme: Scheme, block: tuple[int, int] | None) -> Scheme:
+    return scheme if block is None else Scheme(scheme.element, block, scheme.scale, two_level=scheme.two_level)
+
+
+def name_of(target: Target) -> str:
+    return describe(target.element, target) if isinstance(target, Scheme) else target.name
+
+
+def name_and_block(target: Target) -> tuple[str, tuple[int, int] | None]:
+    """The `to` and `block` that ask for a target, as far as it has a name."""
+    if isinstance(target, Format):
+        return (*ALIASES.get(target.name, ()), target.name)[0], None
+    family = family_of(target)
+    if name_of(target) in TARGET_SCHEMES or family not in TARGET_SCHEMES:
+        return name_of(target), None
+    return family, target.block
+
+
+def target_options(target: Target) -> list[str]:
+    name, block = name_and_block(target)
+    return ["--to", name, *(["--block", f"{block[0]}x{block[1]}"] if block else [])]
+
+
+def layouts_for(*schemes: Scheme) -> list[str]:
+    """The layouts that can hold all the schemes in one checkpoint, the default first."""
+    return [
+        name
+        for name, layout in WRITABLE.items()
+        if all(layout.adapt(scheme, BFLOAT16) for scheme in schemes) and (layout.mixes_schemes or len(set(schemes)) < 2)
+    ]
+
+
+def _storable_format(to: FormatLike) -> Format:
+    try:
+        format = get_format(to)
+    except ValueError:
+        raise ValueError(
+            f"unknown target {to!r}; the schemes are {', '.join(TARGET_SCHEMES)}; "
+            f"the formats are {', '.join(_FORMAT_NAMES)}"
+        ) from None
+    if format not in FORMAT_DTYPES:
+        raise ValueError(
+            f"safetensors has no dtype for {format.name}; use a scheme such as {suitable_scheme(format)}, "
+            f"or one of {', '.join(_FORMAT_NAMES)}"
+        )
+    return get_format(built_in_name(format))
+
+
+def suitable_scheme(format: Format) -> str:
+    """The scheme to suggest in place of a plain cast to a narrow format."""
+    preferred = ("nvfp4", "fp8_channel", "fp8_channel_fnuz", *TARGET_SCHEMES)
+    fallback = "fp8_channel" if format.bits > 4 else "int4_group"
+    return next((name for name in preferred if TARGET_SCHEMES[name].element == format), fallback)

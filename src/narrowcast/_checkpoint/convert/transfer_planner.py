@@ -1,0 +1,147 @@
+"""Converting one tensor by a recipe: whether its codes are kept, how it is stored, and its activations."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+from narrowcast._checkpoint.containers.safetensors import DTYPE_FORMATS, FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.convert.carried_scales import modules_with_input_scales
+from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.encodings import Target, name_of
+from narrowcast._checkpoint.convert.kept_codes import has_same_codes, kept_scale_format
+from narrowcast._checkpoint.convert.request import KEEP, Request
+from narrowcast._checkpoint.convert.selection import Cause, Wish
+from narrowcast._checkpoint.convert.transfer import Transfer
+from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, dynamic_activations
+from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
+from narrowcast._checkpoint.models.model import Role, module_of
+from narrowcast._checkpoint.runtimes.table import RUNTIMES
+from narrowcast._checkpoint.runtimes.verdicts import needs_stacks
+from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.tensor import Tensor, whole
+from narrowcast._spec.formats import Format, is_standard_float
+from narrowcast._spec.schemes import Scheme
+
+ActivationPolicy: TypeAlias = Literal["source", "source or 8-bit", "dynamic", "none"]
+"""Where codes are kept, the first two keep the source's setting. The second makes other 8-bit layers dynamic."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One way of meeting a request."""
+
+    request: Request
+    target: Target
+    layout: WritableLayout | None
+    activations: ActivationPolicy
+
+
+class Step(NamedTuple):
+    transfer: Transfer
+    scheme: Scheme | None = None
+    """As it was asked for. The transfer has it with the scale format of the layout."""
+    activations: Activations = WEIGHT_ONLY
+
+
+class Steps:
+    def __init__(self, component: Component, recipe: Recipe) -> None:
+        self._component, self._recipe = component, recipe
+        self._model, self._layout = component.model, recipe.layout
+
+    def keeps_any_codes(self, tensors: list[Tensor]) -> bool:
+        target = self._recipe.target
+        if not isinstance(target, Scheme):
+            return False
+        distinct = {(tensor.scheme, tensor.shape): tensor for tensor in tensors if tensor.scheme}
+        for tensor in distinct.values():
+            with suppress(UnfitError):
+                if self._kept_scheme(tensor, self._adapted(target)):
+                    return True
+        return False
+
+    def converted(self, tensor: Tensor, target: Target, wish: Wish, *, may_keep: bool = True) -> Step:
+        if isinstance(target, Format):
+            if (tensor.shape or (1,))[-1] * target.bits % 8:
+                raise UnfitError(f"its rows do not fill whole bytes in {target.name}")
+            return Step(_cast(tensor, target))
+        assert self._layout
+        if wish.cause == Cause.DEFAULT and not (self._recipe.request.runtime or tensor.scheme):
+            self._check_stack(tensor, self._layout)
+        scheme = self._adapted(target)
+        kept = self._kept_scheme(tensor, scheme) if may_keep else None
+        if wish.target is KEEP and not kept:
+            raise UnfitError(f"the {self._layout.name} layout is not written with such {name_of(target)} weights")
+        activations = self._layout.declared(target, self._wanted_activations(tensor, target, keeps_codes=bool(kept)))
+        stored = self._layout.arrange(tensor, kept or scheme, activations, self._model)
+        if kept:
+            return Step(Transfer("keep codes", tensor, stored), target, activations)
+        rule = self._recipe.request.rule_for(target)
+        return Step(Transfer("quantize", tensor, stored, scheme, rule), target, activations)
+
+    def _check_stack(self, tensor: Tensor, layout: WritableLayout) -> None:
+        """By default, stacked experts stay wide if any runtime would miss them once they are cut up."""
+        if self._model.role(tensor) != Role.EXPERTS or not layout.cuts_experts:
+            return
+        for runtime in reversed(RUNTIMES.values()):
+            if needs_stacks(runtime, self._model, layout.name):
+                is_gpt_oss = self._model.architecture.has("interleaved_experts")
+                hint = "use --to mxfp4 --layout gpt-oss" if is_gpt_oss else "name another runtime with --for"
+                raise UnfitError(
+                    f"{runtime.title} could not load this model's experts from the {layout.name} layout "
+                    f"({hint}, or choose them with --only to convert them all the same)"
+                )
+
+    def _adapted(self, scheme: Scheme) -> Scheme:
+        adapted = self._layout and self._layout.adapt(scheme, self._model.format)
+        assert adapted
+        return adapted
+
+    def _kept_scheme(self, tensor: Tensor, scheme: Scheme) -> Scheme | None:
+        """The scheme with the scale format that holds the source's scales, if the codes can stay as they are."""
+        if not has_same_codes(tensor, scheme):
+            return None
+        assert self._layout
+        scale = kept_scale_format(tensor, self._layout.arrange(tensor, scheme, WEIGHT_ONLY, self._model), scheme)
+        return shared_scheme(scheme.element, scheme.block, scale, two_level=scheme.two_level) if scale else None
+
+    def _wanted_activations(self, tensor: Tensor, scheme: Scheme, *, keeps_codes: bool) -> Activations:
+        policy = self._recipe.activations
+        # An embedding's inputs are indices.
+        if policy == "none" or self._model.role(tensor) == Role.EMBEDDING:
+            return WEIGHT_ONLY
+        inherited = self._inherited_activations(tensor) if keeps_codes else WEIGHT_ONLY
+        is_unset_8_bit = inherited == WEIGHT_ONLY and scheme.element.bits == 8
+        if policy == "dynamic" or (policy == "source or 8-bit" and is_unset_8_bit):
+            return dynamic_activations(scheme) or inherited
+        return inherited
+
+    def _inherited_activations(self, tensor: Tensor) -> Activations:
+        activations = self._component.source_activations[tensor.name]
+        has_scales = all(module_of(piece.name) in self._calibrated_modules for piece in tensor.pieces)
+        return activations if activations.kind != "static" or has_scales else WEIGHT_ONLY
+
+    @cached_property
+    def _calibrated_modules(self) -> set[str]:
+        return modules_with_input_scales(self._component.checkpoint)
+
+    def unconverted(self, tensor: Tensor) -> Transfer:
+        """As it is, unless the output could not describe it: scaled, or bare codes among scaled ones."""
+        target, data = self._recipe.target, tensor.pieces[0].data
+        is_narrow_matrix = tensor.format and data.bits <= 8 and len(tensor.shape) > 1
+        if tensor.scheme or tensor.format != data.float_format or (is_narrow_matrix and self._layout):
+            return _cast(
+                tensor, target if isinstance(target, Format) and is_standard_float(target) else self._model.format
+            )
+        return Transfer("copy", tensor, _unscaled(tensor, data.dtype))
+
+
+def _unscaled(tensor: Tensor, dtype: str) -> Tensor:
+    entry = Entry(tensor.name, dtype, tensor.shape)
+    return whole(Storage(tensor.name, tensor.shape, entry, DTYPE_FORMATS.get(dtype)))
+
+
+def _cast(tensor: Tensor, format: Format) -> Transfer:
+    dtype = FORMAT_DTYPES[format]
+    is_same = not tensor.scheme and tensor.pieces[0].data.float_format == format
+    return Transfer("copy" if is_same else "cast", tensor, _unscaled(tensor, dtype))

@@ -1,0 +1,1 @@
+"""What any file needs, whatever it holds."""

@@ -1,0 +1,142 @@
+"""Saving and loading a dict of arrays and Quantized as one safetensors file."""
+
+import ctypes
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from narrowcast._api.elements import pack, unpack
+from narrowcast._api.quantized import Quantized, arrays_of, check_parts, part_types
+from narrowcast._arrays.adoption import adopt
+from narrowcast._checkpoint.containers.reading import Array, read_whole
+from narrowcast._checkpoint.containers.safetensors import DTYPE_NAMES, Entry, read_header
+from narrowcast._checkpoint.containers.writing import writing
+from narrowcast._checkpoint.disk.names import PathLike, checked_path, shortened
+from narrowcast._checkpoint.layouts import native
+from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
+from narrowcast._checkpoint.sources.source import Source, open_file
+from narrowcast._checkpoint.tensors.storage import Storage, plain
+from narrowcast._checkpoint.tensors.windows import areas
+from narrowcast._spec.dtypes import dtype_name, numpy_dtype
+from narrowcast._spec.formats import FORMATS, storage_dtype
+from narrowcast._spec.parts import blocks_shape, packed_shape
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
+    """Write arrays and Quantized, of any array library, to a safetensors file. An old file survives any failure."""
+    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+        raise TypeError("tensors must be a dict from names to arrays or Quantized")
+    path, metadata = checked_path("path", path), metadata or {}
+    if not isinstance(metadata, Mapping) or not all(isinstance(text, str) for text in (*metadata, *metadata.values())):
+        raise TypeError("metadata must be a dict from strings to strings")
+    if any(key.partition(".")[0] == native.METADATA_KEY for key in metadata):
+        raise ValueError(f"the metadata key {native.METADATA_KEY!r}, and those under it, are reserved")
+    if path.is_dir():
+        raise ValueError(f"path must name a file, and {path} is a folder")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"path must name a file, and {path} is a device, a pipe or a socket")
+    stored = []
+    for name, value in tensors.items():
+        try:
+            stored.append(_stored(name, value))
+        except TypeError as error:
+            raise TypeError(f"tensor {shortened(name)!r}: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"tensor {shortened(name)!r}: {error}") from None
+    described = [storage for storage, _ in stored if storage.data.name != storage.name]
+    entries = [entry for storage, _ in stored for entry in storage.entries]
+    with writing(path, entries, dict(metadata) | native.Native().metadata(described)) as writer:
+        for storage, arrays in stored:
+            for entry, array in zip(storage.entries, arrays, strict=True):
+                writer.write(entry, array)
+
+
+def _stored(name: str, value: Any) -> tuple[Storage, list[Array]]:
+    """How a value lies in the file, and an array for each entry."""
+    if isinstance(value, Quantized):
+        # Its arrays may have been resized in place since it was made.
+        arrays = arrays_of(value)
+        check_parts(value.scheme, value.shape, part_types(arrays))
+        return native.store(name, value.shape, value.scheme), [_on_host(array)[0] for array in arrays.values()]
+    array, dtype = _on_host(value)
+    if dtype == "float4_e2m1fn_x2":
+        array, dtype = unpack(np.atleast_1d(array), 4), "float4_e2m1fn"
+    format = FORMATS.get(dtype)
+    if dtype in _DTYPES and (format is None or array.size * format.bits % 8 == 0):
+        storage, rows = plain(Entry(name, _DTYPES[dtype], array.shape)), array.reshape(-1)
+    elif format:
+        storage, rows = native.store_codes(name, array.shape, format), np.atleast_1d(array)
+    else:
+        raise TypeError(f"safetensors cannot hold {dtype}")
+    return storage, [pack(rows.view(np.uint8), format.bits) if format and format.bits < 8 else rows]
+
+
+def _on_host(value: Any) -> tuple[Array, str]:
+    """The value's bytes in NumPy, with no copy if they are on the host and contiguous, and its dtype's name."""
+    library, array = adopt(value)
+    if not library.holds_values:
+        raise TypeError(f"a {library!r} has no values to save")
+    library, array = adopt(library.to_host(array))
+    if not isinstance(array, np.ndarray):
+        # torch gives NumPy none of the narrow dtypes, nor bfloat16.
+        memory = (ctypes.c_char * array.nbytes).from_address(library.address(array))
+        memory.owner = array
+        return np.ndarray(tuple(array.shape), f"u{min(array.itemsize, 8)}", memory), dtype_name(array.dtype)
+    return array, dtype_name(array.dtype)
+
+
+def load_file(path: PathLike) -> dict[str, Any]:
+    """Read a safetensors file into NumPy arrays, with a Quantized for each scaled tensor."""
+    path = checked_path("path", path)
+    header = read_header(str(path))
+    # What `save_file` wrote comes back as it went in, even if its names or metadata look like another layout's.
+    is_ours = native.METADATA_KEY in header.metadata
+    source = Source(path, {path.name: header}, None, {}) if is_ours else open_file(path)
+    tensors = native.Native().read(source) if is_ours else read_checkpoint(source).tensors.values()
+    pieces = {}
+    for tensor in tensors:
+        for piece in tensor.pieces:
+            is_whole_transposed = tensor.transposed and piece.name == tensor.name
+            pieces[f"{piece.name}.T" if is_whole_transposed else piece.name] = piece
+    used = {entry.name for piece in pieces.values() for entry in piece.entries}
+    pieces |= {name: plain(entry) for name, entry in source.entries.items() if name not in used}
+    return {name: _load_quantized(piece) if piece.scheme else _load_array(piece) for name, piece in pieces.items()}
+
+
+def _load_array(storage: Storage) -> Array:
+    data, format = read_whole(storage.data), storage.format
+    if format is None:
+        return data.view(numpy_dtype(DTYPE_NAMES[storage.data.dtype])).reshape(storage.shape)
+    if format.bits < 8 and storage.data.bits < 8:
+        data = unpack(data, format.bits, count=storage.data.size)
+    elif format.bits < 8:
+        data = unpack(data.reshape(storage.data.shape), format.bits, count=storage.grid.columns)
+    return np.asarray(data.view(numpy_dtype(format.name)).reshape(storage.shape))
+
+
+def _load_quantized(storage: Storage) -> Quantized:
+    scheme, shape = storage.scheme, storage.shape
+    assert scheme and storage.scales
+    has_several = (storage.tensor_scale and storage.tensor_scale.size > 1) or (
+        not storage.swizzled and storage.scales.size != math.prod(blocks_shape(scheme, shape))
+    )
+    if storage.zero_points or has_several:
+        raise storage.data.fault("has zero points or a scale for each expert, unlike a Quantized: use nc.convert")
+    data = np.empty(packed_shape(scheme.element, shape), np.uint8)
+    for area in areas(storage.grid):
+        data.reshape(-1, len(area.rows), data.shape[-1])[area.matrix] = storage.blocks(area).data
+    scales = read_whole(storage.scales).view(numpy_dtype(storage_dtype(scheme.scale)))
+    if storage.swizzled:
+        scales = storage.block_scales(next(areas(storage.grid)))
+    tensor_scale = storage.read_tensor_scale(0)
+    return Quantized(
+        data,
+        scales.reshape(blocks_shape(scheme, shape)),
+        scheme=scheme,
+        shape=shape,
+        tensor_scale=None if tensor_scale is None else np.array(1 / tensor_scale if storage.divides else tensor_scale),
+    )

@@ -1,0 +1,98 @@
+"""Working through windows on several threads, with a bound on the values in memory."""
+
+import mmap
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from narrowcast._checkpoint.tensors.windows import USUAL_VALUES, Window
+from narrowcast._settings import this_thread
+
+_VALUES_IN_MEMORY = 10 << 20
+
+_MOST_THREADS = _VALUES_IN_MEMORY // USUAL_VALUES
+"""More threads would only wait for their windows to fit in memory."""
+
+_THREAD_ADDRESS_SPACE = 80 << 20
+"""A thread's stack, and the heap that glibc reserves for it."""
+
+_SHARED_ADDRESS_SPACE = 320 << 20
+"""For the windows in flight and for LLVM, which ends the process if it runs out."""
+
+_Item = TypeVar("_Item")
+
+
+def usable_threads(asked: int) -> int:
+    """How many threads `for_each` would try to run now. Under `ulimit -v` there is room for only a few."""
+    for count in range(min(asked, _MOST_THREADS), 1, -1):
+        try:
+            # The pages are never touched, so this takes no memory.
+            mmap.mmap(-1, _SHARED_ADDRESS_SPACE + (count - 1) * _THREAD_ADDRESS_SPACE).close()
+        except OSError:
+            continue
+        return count
+    return 1
+
+
+def for_each(items: Iterable[tuple[_Item, Window]], work: Callable[[_Item, Window], None], threads: int) -> int:
+    """Call `work` on every item's window, with a bound on the values in flight. Stop at the first error or Ctrl-C.
+
+    Returns how many threads ran. The calling thread is one of them.
+    """
+    pending = iter(items)
+    taking, room = threading.Lock(), threading.Condition()
+    errors: list[BaseException] = []
+    in_flight = 0
+
+    def take() -> tuple[_Item, Window] | None:
+        nonlocal in_flight
+        with taking:
+            item = None if errors else next(pending, None)
+            if item:
+                with room:
+                    room.wait_for(lambda: errors or not in_flight or in_flight + item[1].size <= _VALUES_IN_MEMORY)
+                    in_flight += item[1].size
+            return None if errors else item
+
+    def stop(error: BaseException) -> None:
+        with room:
+            errors.append(error)
+            room.notify()
+
+    def drain() -> None:
+        nonlocal in_flight
+        was_alone, this_thread.alone = this_thread.alone, True
+        try:
+            while item := take():
+                work(*item)
+                with room:
+                    in_flight -= item[1].size
+                    room.notify()
+        except BaseException as error:
+            stop(error)
+        finally:
+            this_thread.alone = was_alone
+
+    wanted = usable_threads(threads)
+    helpers: list[threading.Thread] = []
+    try:
+        while len(helpers) < wanted - 1 and (helper := _started(drain)):
+            helpers.append(helper)
+        drain()
+    except BaseException as error:
+        stop(error)
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return 1 + len(helpers)
+
+
+def _started(function: Callable[[], None]) -> threading.Thread | None:
+    """A running thread, or None if the system allows no more."""
+    thread = threading.Thread(target=function)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread

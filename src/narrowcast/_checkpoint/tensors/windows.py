@@ -1,0 +1,93 @@
+"""Cutting tensors into windows of bounded size.
+
+Every tensor is taken as a stack of matrices, its grid. Nothing larger than a window is ever in memory.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from narrowcast._spec.schemes import Scheme
+
+USUAL_VALUES = 1 << 19
+"""A window of this size stays in cache from being read to being written."""
+
+MOST_VALUES = 1 << 23
+"""The limit for a window, where a smaller one would have to be read or written a row at a time."""
+
+
+class Grid(NamedTuple):
+    matrices: int
+    rows: int
+    columns: int
+
+
+class Window(NamedTuple):
+    matrix: int
+    rows: range
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+    def transposed(self) -> "Window":
+        return Window(self.matrix, self.columns, self.rows)
+
+
+@functools.lru_cache(1024)
+def grid_of(shape: tuple[int, ...]) -> Grid:
+    *leading, rows, columns = (1, 1, *shape)
+    return Grid(math.prod(leading), rows, columns)
+
+
+@functools.lru_cache(1024)
+def block_sides(scheme: Scheme | None, grid: Grid) -> tuple[int, int]:
+    """The rows and columns that share a scale, within one matrix."""
+    rows, columns = (scheme.block or (-1, -1)) if scheme else (1, 1)
+    return (
+        max(1, min(rows, grid.rows) if rows > 0 else grid.rows),
+        max(1, min(columns, grid.columns) if columns > 0 else grid.columns),
+    )
+
+
+def cut(whole: range, step: int) -> Iterator[range]:
+    return (whole[start : start + step] for start in range(0, len(whole), step))
+
+
+def tiles(area: Window, rows: int, columns: int) -> Iterator[Window]:
+    return (Window(area.matrix, down, across) for down in cut(area.rows, rows) for across in cut(area.columns, columns))
+
+
+def is_oversized(sides: tuple[int, int]) -> bool:
+    """Whether one block is more than a window can hold."""
+    return sides[0] * sides[1] > MOST_VALUES
+
+
+def windows(area: Window, sides: tuple[int, int] = (1, 1), values: int | None = None) -> Iterator[Window]:
+    """Windows that cover `area`. Each is made of whole blocks, or lies inside one oversized block."""
+    values = values or USUAL_VALUES
+    rows, columns = sides
+    # Part of one row is still one read, so only taller blocks gain from a larger window.
+    most = values if rows == 1 else MOST_VALUES
+    if is_oversized(sides):
+        for block in tiles(area, rows, columns):
+            yield from windows(block, values=values)
+    elif rows * len(area.columns) <= most:
+        yield from tiles(area, rows * max(1, values // (rows * len(area.columns))), len(area.columns))
+    else:
+        # Eight values of any width end on a byte.
+        unit = columns if columns > 1 else 8
+        yield from tiles(area, rows, unit * max(1, most // (rows * unit)))
+
+
+def areas(grid: Grid, height: int | None = None) -> Iterator[Window]:
+    """Each matrix of a grid, cut into strips of `height` rows."""
+    if math.prod(grid):
+        for matrix in range(grid.matrices):
+            yield from tiles(Window(matrix, range(grid.rows), range(grid.columns)), height or grid.rows, grid.columns)
