@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 import narrowcast as nc
 
@@ -23,6 +24,9 @@ class Bench:
     def __post_init__(self):
         nc.set_num_threads(self.threads)
         torch.set_num_threads(self.threads)
+        # torch.compile builds the thread count into its code. Without this, its cache on disk hands out code that was
+        # built for another count.
+        torch._inductor.config.cpp.threads = self.threads
 
     @property
     def is_gpu(self):
