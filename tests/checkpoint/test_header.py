@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import narrowcast as nc
-from narrowcast._checkpoint.containers.reading import read_whole
-from narrowcast._checkpoint.containers.safetensors import Entry, read_header
+from narrowcast._checkpoint.containers.base import Entry
+from narrowcast._checkpoint.containers.reading import read_header, read_whole
+from narrowcast._checkpoint.containers.safetensors import Safetensors
 from narrowcast._checkpoint.containers.writing import file_checksum, writing
 from tests.checkpoint.files import read_raw, write_raw
 
@@ -49,7 +50,7 @@ def our_reading(path):
     except nc.CheckpointError as error:
         assert str(path) in str(error)
         return None
-    return {e.name: {"dtype": e.dtype, "shape": list(e.shape), "data": read_whole(e).tobytes()} for e in entries}
+    return {e.name: {"dtype": e.dtype_label, "shape": list(e.shape), "data": read_whole(e).tobytes()} for e in entries}
 
 
 def their_reading(path):
@@ -198,19 +199,20 @@ def test_any_spelling_of_the_json_is_read(path, metadata, name, escaped, indent)
 
 @pytest.mark.parametrize(("start", "length"), [(0, 5), (4, 1), (-1, 1)])
 def test_nothing_is_written_outside_an_entry(path, start, length):
-    entries = [Entry(name, "U8", (4,)) for name in "abc"]
-    with writing(path, entries, {}) as writer, pytest.raises(ValueError, match="tensor b has 4 bytes"):
+    entries = [Entry(name, "uint8", (4,)) for name in "abc"]
+    with writing(path, Safetensors(), entries, {}) as writer, pytest.raises(ValueError, match="tensor b has 4 bytes"):
         writer.write(entries[1], np.ones(length, np.uint8), start)
     assert [fields["data"] for fields in read_raw(path).values()] == [bytes(4)] * 3
 
 
 @given(TENSORS, st.randoms())
 def test_pieces_written_in_any_order_make_a_sound_file(path, tensors, random):
-    entries = [Entry(name, dtype, tuple(shape)) for name, (dtype, shape) in tensors.items()]
+    dtypes = {label: dtype for dtype, label in Safetensors.dtype_labels.items()}
+    entries = [Entry(name, dtypes[label], tuple(shape)) for name, (label, shape) in tensors.items()]
     data = {entry.name: random.randbytes(entry.nbytes) for entry in entries}
     pieces = [(entry, start) for entry in entries for start in range(0, entry.nbytes, 11)]
     random.shuffle(pieces)
-    with writing(path, entries, {"b": "1", "a": "2"}) as writer:
+    with writing(path, Safetensors(), entries, {"b": "1", "a": "2"}) as writer:
         for entry, start in pieces:
             writer.write(entry, np.frombuffer(data[entry.name][start : start + 11], np.uint8), start)
     assert {name: fields["data"] for name, fields in read_raw(path).items()} == data

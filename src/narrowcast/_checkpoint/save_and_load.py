@@ -1,4 +1,4 @@
-"""Saving and loading a dict of arrays and Quantized as one safetensors file."""
+"""Saving and loading a dict of arrays and Quantized as one file."""
 
 import ctypes
 import math
@@ -10,8 +10,9 @@ import numpy as np
 from narrowcast._api.elements import pack, unpack
 from narrowcast._api.quantized import Quantized, arrays_of, check_parts, part_types
 from narrowcast._arrays.adoption import adopt
-from narrowcast._checkpoint.containers.reading import Array, read_whole
-from narrowcast._checkpoint.containers.safetensors import DTYPE_NAMES, Entry, read_header
+from narrowcast._checkpoint.containers.base import Container, Entry
+from narrowcast._checkpoint.containers.reading import Array, read_header, read_whole
+from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER, container_by_suffix
 from narrowcast._checkpoint.containers.writing import writing
 from narrowcast._checkpoint.disk.names import PathLike, checked_path, shortened
 from narrowcast._checkpoint.layouts import native
@@ -20,10 +21,8 @@ from narrowcast._checkpoint.sources.source import Source, open_file
 from narrowcast._checkpoint.tensors.storage import Storage, plain
 from narrowcast._checkpoint.tensors.windows import areas
 from narrowcast._spec.dtypes import dtype_name, numpy_dtype
-from narrowcast._spec.formats import FORMATS, storage_dtype
+from narrowcast._spec.formats import FORMATS, is_narrow, storage_dtype
 from narrowcast._spec.parts import blocks_shape, packed_shape
-
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
@@ -39,23 +38,24 @@ def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[s
         raise ValueError(f"path must name a file, and {path} is a folder")
     if path.exists() and not path.is_file():
         raise ValueError(f"path must name a file, and {path} is a device, a pipe or a socket")
+    container = container_by_suffix(path.name) or DEFAULT_CONTAINER
     stored = []
     for name, value in tensors.items():
         try:
-            stored.append(_stored(name, value))
+            stored.append(_stored(name, value, container))
         except TypeError as error:
             raise TypeError(f"tensor {shortened(name)!r}: {error}") from None
         except ValueError as error:
             raise ValueError(f"tensor {shortened(name)!r}: {error}") from None
     described = [storage for storage, _ in stored if storage.data.name != storage.name]
     entries = [entry for storage, _ in stored for entry in storage.entries]
-    with writing(path, entries, dict(metadata) | native.Native().metadata(described)) as writer:
+    with writing(path, container, entries, dict(metadata) | native.Native().metadata(described)) as writer:
         for storage, arrays in stored:
             for entry, array in zip(storage.entries, arrays, strict=True):
                 writer.write(entry, array)
 
 
-def _stored(name: str, value: Any) -> tuple[Storage, list[Array]]:
+def _stored(name: str, value: Any, container: Container) -> tuple[Storage, list[Array]]:
     """How a value lies in the file, and an array for each entry."""
     if isinstance(value, Quantized):
         # Its arrays may have been resized in place since it was made.
@@ -66,12 +66,12 @@ def _stored(name: str, value: Any) -> tuple[Storage, list[Array]]:
     if dtype == "float4_e2m1fn_x2":
         array, dtype = unpack(np.atleast_1d(array), 4), "float4_e2m1fn"
     format = FORMATS.get(dtype)
-    if dtype in _DTYPES and (format is None or array.size * format.bits % 8 == 0):
-        storage, rows = plain(Entry(name, _DTYPES[dtype], array.shape)), array.reshape(-1)
-    elif format:
+    if container.holds(dtype) and (format is None or array.size * format.bits % 8 == 0):
+        storage, rows = plain(Entry(name, dtype, array.shape)), array.reshape(-1)
+    elif format and is_narrow(format):
         storage, rows = native.store_codes(name, array.shape, format), np.atleast_1d(array)
     else:
-        raise TypeError(f"safetensors cannot hold {dtype}")
+        raise TypeError(f"{container.name} cannot hold {dtype}")
     return storage, [pack(rows.view(np.uint8), format.bits) if format and format.bits < 8 else rows]
 
 
@@ -110,7 +110,7 @@ def load_file(path: PathLike) -> dict[str, Any]:
 def _load_array(storage: Storage) -> Array:
     data, format = read_whole(storage.data), storage.format
     if format is None:
-        return data.view(numpy_dtype(DTYPE_NAMES[storage.data.dtype])).reshape(storage.shape)
+        return data.view(numpy_dtype(storage.data.dtype)).reshape(storage.shape)
     if format.bits < 8 and storage.data.bits < 8:
         data = unpack(data, format.bits, count=storage.data.size)
     elif format.bits < 8:

@@ -6,12 +6,43 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.base import Container, Entry, Header
+from narrowcast._checkpoint.containers.table import CONTAINERS, DEFAULT_CONTAINER, container_by_suffix
+from narrowcast._checkpoint.containers.unreadable import unreadable_message
+from narrowcast._checkpoint.disk.stamps import check_unchanged, stamp
+from narrowcast._errors import CheckpointError
 
 Array: TypeAlias = NDArray[Any]
 
-_PIECE_BYTES = 1 << 20
+_SIGNATURE_BYTES = 512
+_BAND_BYTES = 1 << 20
 _CHEAPER_TO_SKIP_BYTES = 1 << 15
+"""Of rows that are longer than this, only the wanted columns are read."""
+
+
+def read_header(path: str) -> Header:
+    version = stamp(path)
+    try:
+        with version.reading() as raw, open(raw.fileno(), "rb", closefd=False) as file:
+            container = _container_of(path, file.read(_SIGNATURE_BYTES), version.status.size)
+            file.seek(0)
+            return container.read_header(file, version)
+    except CheckpointError:
+        # A file that is being replaced looks damaged. If so, report the change instead.
+        check_unchanged([version])
+        raise
+
+
+def _container_of(path: str, start: bytes, file_size: int) -> Container:
+    for container in CONTAINERS:
+        if container.recognises(start, file_size):
+            return container
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its repository")
+    if message := unreadable_message(path, start):
+        raise CheckpointError(message)
+    # The file is damaged, and its container can say how.
+    return container_by_suffix(path) or DEFAULT_CONTAINER
 
 
 def read_bytes(entry: Entry, row_bytes: int, rows: range, columns: range) -> Array:
@@ -29,7 +60,7 @@ def read_bytes(entry: Entry, row_bytes: int, rows: range, columns: range) -> Arr
             for index, row in enumerate(result):
                 _fill(file, entry, start + index * row_bytes + columns.start, row)
         else:
-            band = np.empty((_PIECE_BYTES // row_bytes, row_bytes), np.uint8)
+            band = np.empty((_BAND_BYTES // row_bytes, row_bytes), np.uint8)
             for index in range(0, len(rows), len(band)):
                 whole_rows = band[: len(rows) - index]
                 _fill(file, entry, start + index * row_bytes, whole_rows)
@@ -40,9 +71,8 @@ def read_bytes(entry: Entry, row_bytes: int, rows: range, columns: range) -> Arr
 def read_items(entry: Entry, row_items: int, rows: range, columns: range) -> Array:
     """As `read_bytes`, counted in the entry's own items, which must be whole bytes."""
     size = entry.bits // 8
-    return read_bytes(entry, row_items * size, rows, range(columns.start * size, columns.stop * size)).view(
-        entry.tagged_dtype
-    )
+    byte_columns = range(columns.start * size, columns.stop * size)
+    return read_bytes(entry, row_items * size, rows, byte_columns).view(entry.tagged_dtype)
 
 
 def read_whole(entry: Entry) -> Array:

@@ -1,4 +1,4 @@
-"""Reading a header's JSON one member at a time, within limits.
+"""Reading a safetensors header's JSON one member at a time, within limits.
 
 Parsed whole, 100 MB of JSON can take gigabytes and many seconds before anything in it can be checked.
 """

@@ -1,10 +1,12 @@
-"""Naming files of weights that are not safetensors, and how to make them so."""
+"""Files of weights that no container reads: what each is, and what the user can do with it."""
 
 import re
 from typing import NamedTuple
 
+from narrowcast._checkpoint.containers.table import container_names
 
-class _Format(NamedTuple):
+
+class _FileType(NamedTuple):
     name: str
     next_step: str
     signature: bytes | None = None
@@ -28,34 +30,33 @@ _TORCH_ZIP = _ZIP + rb".{26}[^\x00]*/data\.pkl"
 _TORCH_PICKLE = rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
 
 # The first match wins, so any zip archive and any pickle come last.
-_FORMATS = (
-    _Format("a GGUF file", _USE_ORIGINAL, rb"GGUF", (".gguf",)),
-    _Format("a GGML file", _USE_ORIGINAL, rb"lmgg|fmgg|tjgg"),
-    _Format("a NumPy .npy file", f"load it with numpy.load, and {_SAVE_ARRAYS}", rb"\x93NUMPY"),
-    _Format("a NumPy .npz archive", f"load it with numpy.load, and {_SAVE_ARRAYS}", _NPZ, (".npz",)),
-    _Format("a PyTorch checkpoint", _FROM_TORCH, _TORCH_ZIP + b"|" + _TORCH_PICKLE, (".bin",)),
-    _Format("an HDF5 file", f"load it with Keras or h5py, and {_SAVE_ARRAYS}", rb"\x89HDF\r\n\x1a\n", (".h5",)),
-    _Format("a TensorFlow Lite model", _USE_ORIGINAL, rb".{4}TFL3", (".tflite",)),
-    _Format("a PyTorch checkpoint", _FROM_TORCH, suffixes=(".pt", ".pth", ".ckpt")),
-    _Format("an ONNX model", _FROM_ONNX, suffixes=(".onnx", ".onnx_data")),
-    _Format("a Flax msgpack file", f"load it with flax.serialization, and {_SAVE_ARRAYS}", suffixes=(".msgpack",)),
-    _Format("a Keras model", f"load it with Keras, and {_SAVE_ARRAYS}", suffixes=(".keras",)),
-    _Format("a NeMo archive", f"load it with NeMo, and {_SAVE_ARRAYS}", suffixes=(".nemo",)),
-    _Format("a zip archive", "unpack it, and give the safetensors file or folder in it", _ZIP),
-    _Format("a Python pickle", f"if you trust it, load it and {_SAVE_ARRAYS}", rb"\x80[\x02-\x05][\x95c}\](]"),
+_FILE_TYPES = (
+    _FileType("a GGUF file", _USE_ORIGINAL, rb"GGUF", (".gguf",)),
+    _FileType("a GGML file", _USE_ORIGINAL, rb"lmgg|fmgg|tjgg"),
+    _FileType("a NumPy .npy file", f"load it with numpy.load, and {_SAVE_ARRAYS}", rb"\x93NUMPY"),
+    _FileType("a NumPy .npz archive", f"load it with numpy.load, and {_SAVE_ARRAYS}", _NPZ, (".npz",)),
+    _FileType("a PyTorch checkpoint", _FROM_TORCH, _TORCH_ZIP + b"|" + _TORCH_PICKLE, (".bin",)),
+    _FileType("an HDF5 file", f"load it with Keras or h5py, and {_SAVE_ARRAYS}", rb"\x89HDF\r\n\x1a\n", (".h5",)),
+    _FileType("a TensorFlow Lite model", _USE_ORIGINAL, rb".{4}TFL3", (".tflite",)),
+    _FileType("a PyTorch checkpoint", _FROM_TORCH, suffixes=(".pt", ".pth", ".ckpt")),
+    _FileType("an ONNX model", _FROM_ONNX, suffixes=(".onnx", ".onnx_data")),
+    _FileType("a Flax msgpack file", f"load it with flax.serialization, and {_SAVE_ARRAYS}", suffixes=(".msgpack",)),
+    _FileType("a Keras model", f"load it with Keras, and {_SAVE_ARRAYS}", suffixes=(".keras",)),
+    _FileType("a NeMo archive", f"load it with NeMo, and {_SAVE_ARRAYS}", suffixes=(".nemo",)),
+    _FileType("a zip archive", "unpack it, and give the safetensors file or folder in it", _ZIP),
+    _FileType("a Python pickle", f"if you trust it, load it and {_SAVE_ARRAYS}", rb"\x80[\x02-\x05][\x95c}\](]"),
 )
 
-OTHER_SUFFIXES = tuple(suffix for format in _FORMATS for suffix in format.suffixes)
-SIGNATURE_BYTES = 512
+UNREADABLE_SUFFIXES = tuple(suffix for file_type in _FILE_TYPES for suffix in file_type.suffixes)
 
 
-def other_format(path: str, start: bytes | None = None) -> str | None:
-    """What to tell the user of a file that is not safetensors, if its name or its first bytes show its format."""
-    for format in _FORMATS:
-        if format.signature and start is not None:
-            matches = bool(re.match(format.signature, start, re.DOTALL))
+def unreadable_message(path: str, start: bytes | None = None) -> str | None:
+    """What to tell the user of a file that cannot be read, if its name or its first bytes show its file_type."""
+    for file_type in _FILE_TYPES:
+        if file_type.signature and start is not None:
+            matches = bool(re.match(file_type.signature, start, re.DOTALL))
         else:
-            matches = path.lower().endswith(format.suffixes)
+            matches = path.lower().endswith(file_type.suffixes)
         if matches:
-            return f"{path} is {format.name}, and only safetensors is read: {format.next_step}"
+            return f"{path} is {file_type.name}, and only {container_names()} is read: {file_type.next_step}"
     return None

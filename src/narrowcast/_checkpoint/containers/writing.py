@@ -2,15 +2,15 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
+from narrowcast._checkpoint.containers.base import Container, Entry
 from narrowcast._checkpoint.containers.reading import Array
-from narrowcast._checkpoint.containers.safetensors import Entry, build_header
 from narrowcast._checkpoint.disk.flushing import flush
 from narrowcast._checkpoint.disk.permissions import copy_permissions
 
@@ -38,9 +38,11 @@ def file_checksum(path: Path) -> int:
 class Writer:
     """Fills in a new file in any order. Each byte is written once at most, and the others are zero."""
 
-    def __init__(self, file: FileIO, entries: Iterable[Entry], metadata: Mapping[str, str]) -> None:
-        entries = list(entries)
-        header, self._offsets, size = build_header(entries, metadata)
+    def __init__(
+        self, file: FileIO, container: Container, entries: Sequence[Entry], metadata: Mapping[str, str]
+    ) -> None:
+        container.check_holds(entries)
+        header, self._offsets, size = container.lay_out(entries, metadata)
         self._sizes = {entry.name: entry.nbytes for entry in entries}
         self._file = file
         self._lock = threading.Lock()
@@ -75,7 +77,7 @@ class Writer:
 
 @contextmanager
 def writing(
-    path: Path, entries: Iterable[Entry], metadata: Mapping[str, str], *, durable: bool = True
+    path: Path, container: Container, entries: Sequence[Entry], metadata: Mapping[str, str], *, durable: bool = True
 ) -> Iterator[Writer]:
     """A Writer whose file takes the name `path`, and any old file's mode, only if the block ends without an error.
 
@@ -87,7 +89,7 @@ def writing(
     mode = 0o600 if path.is_file() else 0o666
     try:
         with FileIO(unfinished, "x", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            yield Writer(file, entries, metadata)
+            yield Writer(file, container, entries, metadata)
             copy_permissions(path, unfinished)
             if durable:
                 os.fsync(file.fileno())

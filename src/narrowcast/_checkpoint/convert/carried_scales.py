@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 
-from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.layouts.base import WritableLayout
 from narrowcast._checkpoint.layouts.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ def carried_scales(
             yield _moved(entry, entry.name)
         elif part in _INPUT_SCALES and needing[module].scheme.two_level:
             # Only compressed-tensors is written with these. Its input scale divides, as its tensor scale does.
-            inverse = Entry(f"{module}.input_global_scale", "F32", (entry.size,))
+            inverse = Entry(f"{module}.input_global_scale", "float32", (entry.size,))
             yield Transfer("invert", whole(plain(entry)), whole(plain(inverse)))
         elif part in _INPUT_SCALES:
             yield _moved(entry, f"{module}.input_scale")

@@ -8,17 +8,17 @@ from concurrent.futures import Executor, as_completed
 from pathlib import Path
 from typing import Any
 
+from narrowcast._checkpoint.containers.table import container_by_suffix
 from narrowcast._checkpoint.convert.job import Job, plan_job
 from narrowcast._checkpoint.convert.report import Run, make_report
 from narrowcast._checkpoint.convert.request import parse_request
 from narrowcast._checkpoint.convert.shard import Task, TaskResult
-from narrowcast._checkpoint.destination.checks import check_apart, destination_path, names_file
+from narrowcast._checkpoint.destination.checks import check_apart, destination_path
 from narrowcast._checkpoint.destination.staging import Staging
 from narrowcast._checkpoint.disk.names import PathLike
 from narrowcast._checkpoint.disk.stamps import check_unchanged
 from narrowcast._checkpoint.sources.pipeline import open_model
 from narrowcast._checkpoint.sources.side_files import CARD_FILE
-from narrowcast._checkpoint.sources.weight_files import SUFFIX
 from narrowcast._checkpoint.tensors.difference import Difference
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.formats import FormatLike
@@ -81,10 +81,10 @@ def convert(
     destination = destination_path(dst, overwrite)
     source = open_model(src, revision=revision, subfolder=subfolder, variant=variant)
     started = time.perf_counter()
-    to_file = names_file(destination)
-    if to_file and not source.path.is_file():
+    file_container = container_by_suffix(destination.name)
+    if file_container and not source.path.is_file():
         raise CheckpointError(f"{dst} names a file, but the source is a whole model: give a folder")
-    job = plan_job(source, request, to_file=to_file)
+    job = plan_job(source, request, file_container)
     stamps = job.stamps()
     check_apart([source.path, *(Path(file.path) for file in stamps)], destination)
     staging = Staging(destination, job.written_files, overwrite)
@@ -92,12 +92,12 @@ def convert(
         return make_report(job, destination, None, time.perf_counter() - started)
 
     tasks = [
-        (plan.component.prefix, Task(shard, staging.shards / (shard.fingerprint() + SUFFIX), threads))
+        (plan.component.prefix, Task(shard, staging.shards / (shard.fingerprint() + shard.container.suffix), threads))
         for plan in job.plans
         for shard in plan.shards
     ]
     size = sum(task.shard.source_bytes for _, task in tasks)
-    places = {task.path: staging.output if to_file else staging.output / task.shard.name for _, task in tasks}
+    places = {task.path: staging.output if job.is_lone_file else staging.output / task.shard.name for _, task in tasks}
     try:
         with staging.opened(places):
             run = _run(tasks, executor, lambda done: progress(done, size) if progress else None)

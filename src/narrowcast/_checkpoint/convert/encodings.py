@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES
+from narrowcast._checkpoint.containers.table import container_names, storable_formats
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES, describe, family_of
 from narrowcast._spec.formats import ALIASES, BFLOAT16, Format, FormatLike, built_in_name, get_format
@@ -13,13 +13,11 @@ Target: TypeAlias = Format | Scheme
 KINDS = {"fp8": "fp8_channel", "fp4": "nvfp4", "int4": "int4_group"}
 """The kinds of scheme that `--for` settles, and the scheme to recommend without it."""
 
-_FORMAT_NAMES = [(*ALIASES[format.name], format.name)[0] for format in FORMAT_DTYPES]
-
 
 def parse_target(to: Scheme | FormatLike) -> Target:
     if isinstance(to, str) and to.lower() in KINDS:
         raise ValueError(
-            f"safetensors has no dtype for {to.lower()}, which names a kind of scheme: "
+            f"{container_names()} has no dtype for {to.lower()}, which names a kind of scheme: "
             f"use one such as {KINDS[to.lower()]}, or add --for RUNTIME to have one chosen"
         )
     scheme = TARGET_SCHEMES.get(to.lower()) if isinstance(to, str) else to
@@ -37,7 +35,7 @@ def name_of(target: Target) -> str:
 def name_and_block(target: Target) -> tuple[str, tuple[int, int] | None]:
     """The `to` and `block` that ask for a target, as far as it has a name."""
     if isinstance(target, Format):
-        return (*ALIASES.get(target.name, ()), target.name)[0], None
+        return _short_name(target), None
     family = family_of(target)
     if name_of(target) in TARGET_SCHEMES or family not in TARGET_SCHEMES:
         return name_of(target), None
@@ -58,18 +56,24 @@ def layouts_for(*schemes: Scheme) -> list[str]:
     ]
 
 
+def _short_name(format: Format) -> str:
+    aliases = ALIASES.get(format.name)
+    return aliases[0] if aliases else format.name
+
+
 def _storable_format(to: FormatLike) -> Format:
+    storable = storable_formats()
+    names = ", ".join(map(_short_name, storable))
     try:
         format = get_format(to)
     except ValueError:
         raise ValueError(
-            f"unknown target {to!r}; the schemes are {', '.join(TARGET_SCHEMES)}; "
-            f"the formats are {', '.join(_FORMAT_NAMES)}"
+            f"unknown target {to!r}; the schemes are {', '.join(TARGET_SCHEMES)}; the formats are {names}"
         ) from None
-    if format not in FORMAT_DTYPES:
+    if format not in storable:
         raise ValueError(
-            f"safetensors has no dtype for {format.name}; use a scheme such as {suitable_scheme(format)}, "
-            f"or one of {', '.join(_FORMAT_NAMES)}"
+            f"{container_names()} has no dtype for {format.name}; use a scheme such as {suitable_scheme(format)}, "
+            f"or one of {names}"
         )
     return get_format(built_in_name(format))
 

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from narrowcast._checkpoint.containers.base import Container
+from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER
 from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unloadable, working_options
 from narrowcast._checkpoint.convert.assignment import Choice, choose
 from narrowcast._checkpoint.convert.component import Component
@@ -116,7 +118,9 @@ class Job:
         ]
 
 
-def plan_job(source: Source | Pipeline, request: Request, *, to_file: bool) -> Job:
+def plan_job(source: Source | Pipeline, request: Request, file_container: Container | None) -> Job:
+    """`file_container` is that of a DST that is one file, and None for a folder."""
+    to_file = file_container is not None
     components = [Component(prefix, model) for prefix, model in by_prefix(source).items()]
     if any(component.model.kind == Kind.ADAPTER for component in components) and request.schemes(request.targets[0]):
         raise CheckpointError(
@@ -131,7 +135,9 @@ def plan_job(source: Source | Pipeline, request: Request, *, to_file: bool) -> J
     refuse_unloadable(request, components, choices)
     verdicts = {name: explained_verdict(runtime, request, components, choices) for name, runtime in RUNTIMES.items()}
     copied, left_out = ([], []) if to_file else source.other_files()
-    return Job(source, request, list(map(make_plan, components, choices)), verdicts, copied, left_out, to_file)
+    container = file_container or DEFAULT_CONTAINER
+    plans = [make_plan(component, choice, container) for component, choice in zip(components, choices, strict=True)]
+    return Job(source, request, plans, verdicts, copied, left_out, to_file)
 
 
 def _why_nothing(request: Request, choices: list[Choice]) -> str:

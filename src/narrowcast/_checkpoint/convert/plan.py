@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from narrowcast._checkpoint.containers.base import Container
 from narrowcast._checkpoint.convert.assignment import Choice
 from narrowcast._checkpoint.convert.carried_scales import carried_scales
 from narrowcast._checkpoint.convert.component import Component
@@ -16,7 +17,7 @@ from narrowcast._checkpoint.models.model import DTYPE_KEYS, Kind
 from narrowcast._checkpoint.runtimes.hugging_face import needs_dequantize
 from narrowcast._checkpoint.sources.markers import QUANTIZATION_KEYS, config_sections, remove_markers, without_markers
 from narrowcast._checkpoint.sources.side_files import MISTRAL_CONFIG_FILE
-from narrowcast._checkpoint.sources.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX
+from narrowcast._checkpoint.sources.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS
 from narrowcast._checkpoint.tensors.tensor import origins_metadata
 from narrowcast._spec.formats import Format, is_standard_float
 
@@ -34,7 +35,7 @@ class Plan:
     """The config's dtype, if it changes."""
 
 
-def make_plan(component: Component, choice: Choice) -> Plan:
+def make_plan(component: Component, choice: Choice, container: Container) -> Plan:
     source, outcome = component.source, choice.outcome
     layout = choice.recipe.layout if outcome.groups else None
     transfers, quantization = choice.transfers, None
@@ -42,7 +43,7 @@ def make_plan(component: Component, choice: Choice) -> Plan:
         quantization = _quantization(choice, layout)
         scales = carried_scales(component.checkpoint, layout, outcome.groups, has_attention=bool(outcome.attention))
         transfers = [*transfers, *scales]
-    shards = _shards(component, transfers, layout, quantization if outcome.is_lone_file else None)
+    shards = _shards(component, container, transfers, layout, quantization if outcome.is_lone_file else None)
     new_format = None if outcome.is_lone_file else _new_format(choice, layout)
     documents = {}
     if not outcome.is_lone_file:
@@ -79,7 +80,11 @@ def _stem(component: Component) -> str:
 
 
 def _shards(
-    component: Component, transfers: list[Transfer], layout: WritableLayout | None, embedded: dict[str, Any] | None
+    component: Component,
+    container: Container,
+    transfers: list[Transfer],
+    layout: WritableLayout | None,
+    embedded: dict[str, Any] | None,
 ) -> list[Shard]:
     """One for each source shard that holds any tensor's data. Scales follow their weight."""
     source, by_path = component.source, defaultdict(list)
@@ -90,17 +95,19 @@ def _shards(
     for number, (name, header) in enumerate(headers.items(), 1):
         name = source.output_name(name)
         if source.path.is_file():
-            name = _stem(component) + SUFFIX
+            name = _stem(component) + container.suffix
         elif len(headers) < len(source.shards) and all(map(SHARD_NUMBERS.search, headers)):
             name = SHARD_NUMBERS.sub(f"-{number:05}-of-{len(headers):05}", name)
-        metadata = {"format": "pt"} | without_markers(header.metadata)
+        metadata = {**container.default_metadata, **without_markers(header.metadata)}
         if layout:
             scaled = [transfer.target for transfer in by_path[header.path] if transfer.target.scheme]
             metadata |= origins_metadata(scaled)
             metadata |= layout.metadata([piece for tensor in scaled for piece in tensor.pieces])
         if embedded:
             metadata[QUANTIZATION_KEYS[0]] = json.dumps(embedded)
-        shards.append(Shard(component.prefix + name, by_path[header.path], metadata))
+        shard = Shard(component.prefix + name, container, by_path[header.path], metadata)
+        container.check_holds(shard.entries)
+        shards.append(shard)
     return shards
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.base import Container, Entry
 from narrowcast._checkpoint.containers.writing import file_checksum, writing
 from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite_maximum
 from narrowcast._checkpoint.disk.stamps import Stamp
@@ -23,6 +23,7 @@ from narrowcast._version import __version__
 @dataclass(frozen=True)
 class Shard:
     name: str
+    container: Container
     transfers: list[Transfer]
     metadata: dict[str, str]
 
@@ -89,7 +90,7 @@ class Task:
         """Write the shard. `advance` hears of source bytes as they are done."""
         self._check_worker()
         threads = self.threads or get_num_threads()
-        transfers = self.shard.transfers
+        shard, transfers = self.shard, self.shard.transfers
         maxima = _find_maxima(transfers, threads)
         parts: dict[str, list[Difference]] = {transfer.source.name: [] for transfer in transfers}
 
@@ -106,7 +107,7 @@ class Task:
             if advance:
                 advance(transfer.source.nbytes * window.size / streamed.target.size)
 
-        with writing(self.path, self.shard.entries, self.shard.metadata, durable=False) as writer:
+        with writing(self.path, shard.container, shard.entries, shard.metadata, durable=False) as writer:
             threads_run = for_each(jobs(), work, threads)
             differences = {name: total(parts.pop(name)) for name in list(parts)}
             self._receipt.write_bytes(json.dumps({"checksum": writer.checksum, "differences": differences}).encode())

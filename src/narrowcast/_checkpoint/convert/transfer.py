@@ -11,8 +11,8 @@ from narrowcast._api.blocks import quantize
 from narrowcast._api.elements import cast, decode, encode, transcode
 from narrowcast._api.statistics import largest_magnitude, tensor_scale_for
 from narrowcast._arrays.tagged import Tagged
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array
-from narrowcast._checkpoint.containers.safetensors import Entry
 from narrowcast._checkpoint.containers.writing import Writer
 from narrowcast._checkpoint.tensors.difference import Difference, quick_difference
 from narrowcast._checkpoint.tensors.storage import Blocks, Storage, float32_scales, plain
@@ -143,7 +143,7 @@ class Transfer:
 
 
 def _as_bytes(entry: Entry) -> Tensor:
-    return whole(plain(replace(entry, dtype="U8", shape=(entry.nbytes,))))
+    return whole(plain(replace(entry, dtype="uint8", shape=(entry.nbytes,))))
 
 
 def finite_maximum(tensor: Tensor, values: Array) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
-from narrowcast._checkpoint.containers.safetensors import DTYPE_FORMATS, FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.convert.carried_scales import modules_with_input_scales
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.encodings import Target, name_of
@@ -20,7 +20,7 @@ from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.runtimes.verdicts import needs_stacks
 from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
-from narrowcast._spec.formats import Format, is_standard_float
+from narrowcast._spec.formats import FORMATS, Format, is_standard_float
 from narrowcast._spec.schemes import Scheme
 
 ActivationPolicy: TypeAlias = Literal["source", "source or 8-bit", "dynamic", "none"]
@@ -138,10 +138,10 @@ class Steps:
 
 def _unscaled(tensor: Tensor, dtype: str) -> Tensor:
     entry = Entry(tensor.name, dtype, tensor.shape)
-    return whole(Storage(tensor.name, tensor.shape, entry, DTYPE_FORMATS.get(dtype)))
+    return whole(Storage(tensor.name, tensor.shape, entry, FORMATS.get(dtype)))
 
 
 def _cast(tensor: Tensor, format: Format) -> Transfer:
-    dtype = FORMAT_DTYPES[format]
+    dtype = format.name
     is_same = not tensor.scheme and tensor.pieces[0].data.float_format == format
     return Transfer("copy" if is_same else "cast", tensor, _unscaled(tensor, dtype))

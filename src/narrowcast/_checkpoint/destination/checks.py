@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from narrowcast._checkpoint.containers.table import container_by_suffix
 from narrowcast._checkpoint.destination.old_checkpoint import checkpoint_files
 from narrowcast._checkpoint.destination.swap import Swap
 from narrowcast._checkpoint.disk.names import PathLike, checked_path
@@ -32,7 +33,8 @@ def destination_path(destination: PathLike, overwrite: bool) -> Path:
 
 
 def names_file(destination: Path) -> bool:
-    return destination.name.endswith(SUFFIX)
+    """Whether DST is one file, and not a folder."""
+    return container_by_suffix(destination.name) is not None
 
 
 def staging_folder(destination: Path) -> Path:

@@ -20,6 +20,7 @@ from narrowcast._checkpoint.sources.weight_files import (
     MISTRAL_STEM,
     SHARD_NUMBERS,
     SUFFIX,
+    SUFFIX_PATTERN,
     USUAL_VARIANT,
     is_index,
     is_weights,
@@ -28,15 +29,15 @@ from narrowcast._errors import CheckpointError
 
 # `model.backup.safetensors` and `model.5000.safetensors`, a training step's, are more likely the user's own.
 _VARIANT = rf"(\.{USUAL_VARIANT})?"
-_SERIES = rf"{_VARIANT}(\.safetensors)?([-_.]\d+-of-\d+)?{_VARIANT}"
+_SERIES = rf"{_VARIANT}({SUFFIX_PATTERN})?([-_.]\d+-of-\d+)?{_VARIANT}"
 _INDEX = rf"(\.index{_VARIANT}\.json)?"
 
 # The names that loaders look for, with their shards, variants and indexes.
 _MODEL_FILE = re.compile(
-    rf"((model|pytorch_model|diffusion_pytorch_model){_SERIES}\.safetensors"
+    rf"((model|pytorch_model|diffusion_pytorch_model){_SERIES}{SUFFIX_PATTERN}"
     rf"|(pytorch_model|diffusion_pytorch_model){_SERIES}\.bin"
     rf"|(flax_model|diffusion_flax_model){_SERIES}\.msgpack"
-    rf"|consolidated(\.\d\d)?{_SERIES}\.(safetensors|pth?)"
+    rf"|consolidated(\.\d\d)?{_SERIES}({SUFFIX_PATTERN}|\.pth?)"
     rf"|tf_model{_SERIES}\.h5){_INDEX}"
 )
 _ADAPTER_WEIGHTS = {ADAPTER_FILE, "adapter_model.bin"}

@@ -48,7 +48,7 @@ class Staging:
             except BaseException:
                 self._swap.undo()
                 self._tidy(places)
-                if not any(self.shards.glob("*.safetensors")):
+                if not any(shard.exists() for shard in places):
                     shutil.rmtree(self.shards, ignore_errors=True)
                 raise
             for path in (self._swap.old, self.output, self.shards):

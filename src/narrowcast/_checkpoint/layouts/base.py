@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.layouts.activations import FP8_KV_CACHE, WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
-from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format
+from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Format
 from narrowcast._spec.schemes import Scheme
 
 Block = tuple[int, int] | None
@@ -90,7 +90,7 @@ class WritableLayout(Layout):
 def new_storage(name: str, shape: tuple[int, ...], scheme: Scheme, data: Entry, scales_name: str) -> Storage:
     """A storage with scales in their own dtype, or as bytes if they are E8M0, one for each block."""
     storage = Storage(name, shape, data, scheme.element, scheme)
-    dtype = "U8" if scheme.scale == E8M0 else FORMAT_DTYPES[scheme.scale]
+    dtype = "uint8" if scheme.scale == E8M0 else scheme.scale.name
     return replace(storage, scales=Entry(scales_name, dtype, (*shape[:-2], *storage.scale_grid[1:])))
 
 
@@ -136,14 +136,14 @@ def read_storage(
     name: str, shape: tuple[int, ...], data: Entry, element: Format, scales: Entry, blocks: Sequence[Block]
 ) -> Storage:
     """A storage with the first of `blocks` that gives as many scales as there are."""
-    scale = E8M0 if scales.dtype == "U8" else scales.float_format
+    scale = E8M0 if scales.dtype == "uint8" else scales.float_format
     if len(shape) < 2:
         raise data.fault(f"has a scale, but its shape {list(shape)} is no matrix")
     for block in blocks:
         try:
             scheme = shared_scheme(element, block, scale or scales.dtype)
         except (TypeError, ValueError) as error:
-            raise scales.fault(f"({scales.dtype}) cannot be read as scales: {error}") from None
+            raise scales.fault(f"({scales.dtype_label}) cannot be read as scales: {error}") from None
         storage = Storage(name, shape, data, element, scheme, scales)
         expected = (*shape[:-2], *storage.scale_grid[1:])
         if _squeezed(scales.shape) == _squeezed(expected) or (block is None and scales.size == 1):
@@ -161,9 +161,10 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 def with_tensor_scale(storage: Storage, entry: Entry, *, divides: bool) -> Storage:
     assert storage.scheme and storage.scales
     if entry.float_format not in WIDE_SCALES or entry.size not in (1, math.prod(storage.shape[:-2])):
-        raise entry.fault(f"is {entry.dtype} {list(entry.shape)}, and must be one float for each matrix")
-    if storage.scales.dtype != "F8_E4M3":
-        raise storage.scales.fault(f"is {storage.scales.dtype}, and must be F8_E4M3 under a tensor scale")
+        raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, and must be one float for each matrix")
+    if storage.scales.dtype != E4M3.name:
+        scales = storage.scales
+        raise scales.fault(f"is {scales.dtype_label}, and must be {scales.label(E4M3.name)} under a tensor scale")
     scheme = shared_scheme(storage.scheme.element, storage.scheme.block, storage.scheme.scale, two_level=True)
     return replace(storage, scheme=scheme, tensor_scale=entry, divides=divides)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.disk.json_documents import check_item_count, nesting_fault
 from narrowcast._checkpoint.layouts.base import Layout
 from narrowcast._checkpoint.layouts.native import METADATA_KEY, Native
@@ -75,11 +75,11 @@ def _refuse_orphans(source: Source, entries: list[Entry], *, needs_scales: bool)
         if any(layout.is_part(entry) for layout in LAYOUTS):
             raise entry.fault("is an orphan: no scaled weight that can be read goes with it")
     for entry in entries:
-        is_integer_weight = entry.dtype in ("I8", "U8") and entry.name.endswith(".weight")
+        is_integer_weight = entry.dtype in ("int8", "uint8") and entry.name.endswith(".weight")
         if len(entry.shape) >= 2 and entry.bits <= 8 and (entry.float_format or is_integer_weight):
             stem = entry.name.removesuffix("weight")
             endings = ("scale", "scales", "weight.scale", "weight_scales", "_scale", ".scale")
             if scale := next((stem + ending for ending in endings if stem + ending in source.entries), None):
                 raise entry.fault(f"is scaled by {scale} in a way that cannot be read")
             if needs_scales:
-                raise entry.fault(f"holds {entry.dtype} codes, but its scale is missing")
+                raise entry.fault(f"holds {entry.dtype_label} codes, but its scale is missing")

@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from narrowcast._api.swizzle import swizzled_shape
-from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.layouts.base import Layout, companion, read_storage, unpacked_shape, with_tensor_scale
 from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, metadata_object
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
-from narrowcast._spec.formats import E2M1, E4M3, E8M0, INT8, Format
+from narrowcast._spec.formats import E2M1, E4M3, E5M2, E8M0, INT8, Format
 
 
 class _LayerFormat(NamedTuple):
@@ -26,14 +26,14 @@ class _LayerFormat(NamedTuple):
 
 
 _FORMATS = {
-    "float8_e4m3fn": _LayerFormat("F8_E4M3"),
-    "float8_e4m3fn_rowwise": _LayerFormat("F8_E4M3"),
-    "rowwise-float8_e4m3fn": _LayerFormat("F8_E4M3"),
-    "float8_e5m2": _LayerFormat("F8_E5M2"),
-    "int8_tensorwise": _LayerFormat("I8"),
-    "mxfp8": _LayerFormat("F8_E4M3", 32),
-    "nvfp4": _LayerFormat("U8", 16),
-    "bf16": _LayerFormat("BF16"),
+    "float8_e4m3fn": _LayerFormat(E4M3.name),
+    "float8_e4m3fn_rowwise": _LayerFormat(E4M3.name),
+    "rowwise-float8_e4m3fn": _LayerFormat(E4M3.name),
+    "float8_e5m2": _LayerFormat(E5M2.name),
+    "int8_tensorwise": _LayerFormat("int8"),
+    "mxfp8": _LayerFormat(E4M3.name, 32),
+    "nvfp4": _LayerFormat("uint8", 16),
+    "bf16": _LayerFormat("bfloat16"),
 }
 _VERSIONS = ("1", "1.0", "1.1")
 _KNOWN_KEYS = ("format_version", "layers", "quant_configs", "input_scale_layers")
@@ -102,13 +102,13 @@ def _options_for(module: str, layers: dict[str, dict[str, Any]]) -> dict[str, An
 def _read(source: Source, data: Entry, options: dict[str, Any]) -> Storage:
     scales = source.entries[f"{data.name}_scale"]
     if not options and not data.float_format:
-        raise data.fault(f"holds {data.dtype} codes, but the {COMFYUI_KEY} (ComfyUI) gives no format for them")
+        raise data.fault(f"holds {data.dtype_label} codes, but the {COMFYUI_KEY} (ComfyUI) gives no format for them")
     format = _FORMATS[options["format"]] if options else _LayerFormat(data.dtype)
     if data.dtype != format.dtype:
-        raise data.fault(f"is {data.dtype}, but the {COMFYUI_KEY} (ComfyUI) declares it as {options['format']}")
+        raise data.fault(f"is {data.dtype_label}, but the {COMFYUI_KEY} (ComfyUI) declares it as {options['format']}")
     if not format.group_size:
         storage = read_storage(data.name, data.shape, data, data.float_format or INT8, scales, [None, (1, -1)])
-    elif data.dtype == "U8":
+    elif data.dtype == "uint8":
         storage = replace(_swizzled(data, E2M1, format.group_size, scales, E4M3), high_nibble_first=True)
         storage = with_tensor_scale(storage, companion(source, data, f"{data.name}_scale_2"), divides=False)
     else:
@@ -121,15 +121,15 @@ def _swizzled(data: Entry, element: Format, group_size: int, scales: Entry, scal
     shape = unpacked_shape(data, element.bits)
     if len(shape) != 2 or shape[1] % group_size:
         raise data.fault(f"holds {list(shape)} values, and must be a matrix of whole groups of {group_size}")
-    # Some writers store the scales' bytes as U8.
-    if scales.dtype == "U8" and scale == E4M3:
-        scales = replace(scales, dtype="F8_E4M3")
+    # Some writers store the scales' bytes as uint8.
+    if scales.dtype == "uint8" and scale == E4M3:
+        scales = replace(scales, dtype=E4M3.name)
     scheme = shared_scheme(element, (1, group_size), scale)
     storage = Storage(data.name, shape, data, element, scheme, scales, swizzled=True)
     rows, columns = swizzled_shape(*storage.scale_grid[1:])
-    if scales.size != rows * columns or (scales.float_format != scale and scales.dtype != "U8"):
+    if scales.size != rows * columns or (scales.float_format != scale and scales.dtype != "uint8"):
         raise scales.fault(
-            f"is {scales.dtype} {list(scales.shape)}, and ComfyUI's scales must be {scale.name} {[rows, columns]}"
+            f"is {scales.dtype_label} {list(scales.shape)}, and ComfyUI's scales must be {scale.name} {[rows, columns]}"
         )
     return storage
 

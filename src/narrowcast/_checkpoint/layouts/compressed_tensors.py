@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import read_whole
-from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.layouts.base import (
     WIDE_SCALES,
@@ -27,7 +27,7 @@ from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
 from narrowcast._checkpoint.tensors.tensor import Tensor
-from narrowcast._spec.formats import BFLOAT16, E2M1, E2M3, E4M3, INT8, Format, IntFormat
+from narrowcast._spec.formats import BFLOAT16, E2M1, E2M3, E4M3, E8M0, INT8, Format, IntFormat
 from narrowcast._spec.parts import packed_shape
 from narrowcast._spec.schemes import Scheme
 
@@ -185,10 +185,12 @@ def _read(source: Source, module: str, data: Entry, groups: list[_Group]) -> Sto
         zero_points = companion(source, data, f"{module}.weight_zero_point")
     if zero_points:
         matrices, rows, columns = storage.scale_grid
-        rows = -(-rows * element.bits // 32) if zero_points.dtype == "I32" else rows
-        if zero_points.size != matrices * rows * columns or zero_points.dtype not in ("I32", "I8", "F8_E4M3"):
-            raise zero_points.fault(f"is {zero_points.dtype} {list(zero_points.shape)}, which does not fit its scales")
-    return replace(storage, biased=data.dtype == "I32", zero_points=zero_points, stored_shape=stored_shape)
+        rows = -(-rows * element.bits // 32) if zero_points.dtype == "int32" else rows
+        if zero_points.size != matrices * rows * columns or zero_points.dtype not in ("int32", "int8", E4M3.name):
+            raise zero_points.fault(
+                f"is {zero_points.dtype_label} {list(zero_points.shape)}, which does not fit its scales"
+            )
+    return replace(storage, biased=data.dtype == "int32", zero_points=zero_points, stored_shape=stored_shape)
 
 
 def _elements(
@@ -196,19 +198,21 @@ def _elements(
 ) -> tuple[Format, tuple[int, ...], Entry | None]:
     """The elements' format, the weight's shape, and the tensor that states that shape, if any."""
     if data.name.endswith(".weight"):
-        if data.bits != 8 or data.dtype in ("U8", "BOOL", "F8_E8M0"):
-            raise scales.fault(f"is a scale, but its weight is {data.dtype}, not 8-bit codes")
+        if data.bits != 8 or data.dtype in ("uint8", "bool", E8M0.name):
+            raise scales.fault(f"is a scale, but its weight is {data.dtype_label}, not 8-bit codes")
         return data.float_format or INT8, data.shape, None
-    if data.dtype == "U8":
+    if data.dtype == "uint8":
         # A group of 32 takes 24 bytes in FP6, and 16 in FP4.
-        is_fp6 = scales.dtype != "F8_E4M3" and data.size == 24 * scales.size
+        is_fp6 = scales.dtype != E4M3.name and data.size == 24 * scales.size
         element = E2M3 if is_fp6 else E2M1
         return element, unpacked_shape(data, element.bits), None
-    if data.dtype != "I32":
-        raise data.fault(f"is {data.dtype}, and packed weights must be U8 or I32")
+    if data.dtype != "int32":
+        raise data.fault(
+            f"is {data.dtype_label}, and packed weights must be {data.label('uint8')} or {data.label('int32')}"
+        )
     stored = companion(source, data, f"{module}.weight_shape")
-    if stored.dtype not in ("I64", "I32") or stored.shape != (len(data.shape),):
-        raise stored.fault(f"is {stored.dtype} {list(stored.shape)}, which is not the shape of a weight")
+    if stored.dtype not in ("int64", "int32") or stored.shape != (len(data.shape),):
+        raise stored.fault(f"is {stored.dtype_label} {list(stored.shape)}, which is not the shape of a weight")
     shape = tuple(read_whole(stored).view(stored.tagged_dtype).tolist())
     widths = [bits for bits in range(2, 9) if shape and data.shape == (*shape[:-1], -(-shape[-1] * bits // 32))]
     declared = [group.bits for group in groups if not group.is_float and group.bits in widths]
@@ -228,19 +232,19 @@ def _undeclared_blocks(shape: tuple[int, ...], scales: Entry) -> list[Block]:
 def _store(module: str, shape: tuple[int, ...], scheme: Scheme, in_words: bool) -> Storage:
     element = scheme.element
     if in_words:
-        data = Entry(f"{module}.weight_packed", "I32", (*shape[:-1], -(-shape[-1] * element.bits // 32)))
+        data = Entry(f"{module}.weight_packed", "int32", (*shape[:-1], -(-shape[-1] * element.bits // 32)))
     elif element.bits == 8:
-        data = Entry(f"{module}.weight", FORMAT_DTYPES[element], shape)
+        data = Entry(f"{module}.weight", element.name, shape)
     else:
-        data = Entry(f"{module}.weight_packed", "U8", packed_shape(scheme.element, shape))
+        data = Entry(f"{module}.weight_packed", "uint8", packed_shape(scheme.element, shape))
     storage = new_storage(f"{module}.weight", shape, scheme, data, f"{module}.weight_scale")
     assert storage.scales
     one_each = (*shape[:-2], 1)
     return replace(
         storage,
         scales=storage.scales if scheme.block else replace(storage.scales, shape=one_each),
-        tensor_scale=Entry(f"{module}.weight_global_scale", "F32", one_each) if scheme.two_level else None,
+        tensor_scale=Entry(f"{module}.weight_global_scale", "float32", one_each) if scheme.two_level else None,
         divides=True,
         biased=in_words,
-        stored_shape=Entry(f"{module}.weight_shape", "I64", (len(shape),)) if in_words else None,
+        stored_shape=Entry(f"{module}.weight_shape", "int64", (len(shape),)) if in_words else None,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.layouts.activations import (
     STATIC_FP8,
     WEIGHT_ONLY,
@@ -40,11 +40,11 @@ class DeepSeek(WritableLayout):
     cuts_experts = holds_attention = True
 
     def is_part(self, entry: Entry) -> bool:
-        return super().is_part(entry) or (entry.name.endswith(".scale") and entry.dtype == "F8_E8M0")
+        return super().is_part(entry) or (entry.name.endswith(".scale") and entry.dtype == E8M0.name)
 
     def recognises(self, source: Source) -> bool:
         return super().recognises(source) or any(
-            entry.dtype == "F8_E4M3" and f"{module_of(name)}.scale" in source.entries
+            entry.dtype == E4M3.name and f"{module_of(name)}.scale" in source.entries
             for name, entry in source.entries.items()
         )
 
@@ -56,7 +56,7 @@ class DeepSeek(WritableLayout):
         for name, data in source.entries.items():
             names = (f"{name}_scale_inv", f"{module_of(name)}.scale", f"{name}_scale")
             scales = next((source.entries[name] for name in names if name in source.entries), None)
-            if scales and data.dtype in ("I8", "F4"):
+            if scales and data.dtype in ("int8", E2M1.name):
                 yield whole(read_storage(name, unpacked_shape(data, 4), data, E2M1, scales, [(1, 32)]))
             elif scales and data.bits == 8 and data.float_format not in (None, E8M0):
                 assert data.float_format
@@ -111,6 +111,6 @@ def _activations_of(tensor: Tensor, declared: Any) -> Activations:
 def _store(name: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:
     # Powers of two are stored as float32 too, as in DeepSeek's own checkpoints, which every loader takes.
     stored = shared_scheme(scheme.element, scheme.block, FLOAT32)
-    storage = new_storage(name, shape, stored, Entry(name, FORMAT_DTYPES[scheme.element], shape), f"{name}_scale_inv")
+    storage = new_storage(name, shape, stored, Entry(name, scheme.element.name, shape), f"{name}_scale_inv")
     assert storage.scales
     return storage if scheme.block or len(shape) > 2 else replace(storage, scales=replace(storage.scales, shape=()))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from narrowcast._checkpoint.containers.safetensors import Entry
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.base import (
     UnfitError,
@@ -17,7 +17,7 @@ from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
-from narrowcast._spec.formats import E2M1, Format
+from narrowcast._spec.formats import E2M1, E8M0, Format
 from narrowcast._spec.schemes import SCHEMES, Scheme
 
 
@@ -28,14 +28,14 @@ class GptOss(WritableLayout):
     holds = "mxfp4"
 
     def is_part(self, entry: Entry) -> bool:
-        return super().is_part(entry) and entry.dtype == "U8" and len(entry.shape) > 1
+        return super().is_part(entry) and entry.dtype == "uint8" and len(entry.shape) > 1
 
     def read(self, source: Source) -> Iterator[Tensor]:
         for data in source.entries.values():
             if self.is_part(data) and data.name.endswith("blocks"):
                 stem = data.name.removesuffix("blocks")
                 scales = companion(source, data, f"{stem}scales")
-                if data.shape[-1] != 16 or scales.dtype not in ("U8", "F8_E8M0"):
+                if data.shape[-1] != 16 or scales.dtype not in ("uint8", E8M0.name):
                     raise data.fault("must end in an axis of 16 bytes, and have one E8M0 byte for each such block")
                 shape = (*data.shape[:-2], data.shape[-2] * 32)
                 storage = read_storage(stem[:-1], shape, data, E2M1, scales, [(1, 32)])
@@ -55,7 +55,7 @@ class GptOss(WritableLayout):
         shape = swapped(tensor.shape) if transposed else tensor.shape
         check_whole_groups(shape, scheme)
         stem = tensor.name + ("_" if transposed else ".")
-        data = Entry(f"{stem}blocks", "U8", (*shape[:-1], shape[-1] // 32, 16))
+        data = Entry(f"{stem}blocks", "uint8", (*shape[:-1], shape[-1] // 32, 16))
         storage = new_storage(tensor.name, shape, scheme, data, f"{stem}scales")
         return Tensor(tensor.name, tensor.shape, (storage,), transposed)
 

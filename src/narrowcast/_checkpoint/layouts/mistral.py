@@ -18,6 +18,6 @@ class Mistral(Layout):
         size = source.quantization.get("weight_block_size")
         blocks: list[Block] = [declared_block(size, source)] if size else [None, (1, -1)]
         for name, data in source.entries.items():
-            if name.endswith(".weight") and data.dtype == "F8_E4M3":
+            if name.endswith(".weight") and data.dtype == E4M3.name:
                 scales = companion(source, data, f"{name.removesuffix('weight')}qscale_weight")
                 yield whole(read_storage(name, data.shape, data, E4M3, scales, blocks))

@@ -37,10 +37,10 @@ class ModelOpt(Layout):
     def read(self, source: Source) -> Iterator[Tensor]:
         _check_algorithms(source)
         for name, data in source.entries.items():
-            if not name.endswith(".weight") or data.dtype not in ("U8", "F8_E4M3"):
+            if not name.endswith(".weight") or data.dtype not in ("uint8", E4M3.name):
                 continue
             scales = companion(source, data, f"{name}_scale")
-            if data.dtype == "U8":
+            if data.dtype == "uint8":
                 block = declared_block([1, source.quantization.get("group_size") or 16], source)
                 storage = read_storage(name, unpacked_shape(data, 4), data, E2M1, scales, [block])
                 _check_scale_order(source, storage)

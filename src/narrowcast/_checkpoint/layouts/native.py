@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._checkpoint.containers.safetensors import FORMAT_DTYPES, Entry, Header, are_counts
+from narrowcast._checkpoint.containers.base import Entry, Header, are_counts
 from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
 from narrowcast._checkpoint.layouts.outcome import Outcome
@@ -45,7 +45,9 @@ class Native(WritableLayout):
                     if not found:
                         raise CheckpointError(f"{header.path}: tensor {expected.name} lacks its part {wanted.name}")
                     if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
-                        raise found.fault(f"must be {wanted.dtype} {list(wanted.shape)}, by the file's own metadata")
+                        raise found.fault(
+                            f"must be {found.label(wanted.dtype)} {list(wanted.shape)}, by the file's own metadata"
+                        )
                 data, scales, tensor_scale = [*(source.entries[part.name] for part in expected.entries), None, None][:3]
                 assert data
                 yield whole(replace(expected, data=data, scales=scales, tensor_scale=tensor_scale))
@@ -77,22 +79,22 @@ class Native(WritableLayout):
 
 def store(name: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:
     """The attributes of a Quantized, each as one tensor."""
-    scale_dtype = FORMAT_DTYPES[scheme.scale] if is_standard_float(scheme.scale) else "U8"
+    scale_dtype = scheme.scale.name if is_standard_float(scheme.scale) else "uint8"
     return Storage(
         name,
         shape,
-        Entry(f"{name}:data", "U8", packed_shape(scheme.element, shape)),
+        Entry(f"{name}:data", "uint8", packed_shape(scheme.element, shape)),
         scheme.element,
         scheme,
         Entry(f"{name}:scales", scale_dtype, blocks_shape(scheme, shape)),
-        Entry(f"{name}:tensor_scale", "F32", ()) if scheme.two_level else None,
+        Entry(f"{name}:tensor_scale", "float32", ()) if scheme.two_level else None,
     )
 
 
 def store_codes(name: str, shape: tuple[int, ...], format: Format) -> Storage:
-    """An unscaled array that safetensors has no dtype for, as packed rows."""
+    """An unscaled array that the container has no dtype for, as packed rows."""
     row_bytes = -(-math.prod(shape[-1:]) * format.bits // 8)
-    return Storage(name, shape, Entry(f"{name}:data", "U8", (*shape[:-1], row_bytes)), format)
+    return Storage(name, shape, Entry(f"{name}:data", "uint8", (*shape[:-1], row_bytes)), format)
 
 
 def _described(header: Header) -> list[Storage]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from narrowcast._checkpoint.containers.safetensors import Entry, Header
+from narrowcast._checkpoint.containers.base import Entry, Header
 from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.layouts.comfyui import declared_layers
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
@@ -86,7 +86,7 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
         if _ANY_PATTERN.search(name) and not _is_ordinary_parameter(source, entry):
             method = next(method for method, pattern in _PATTERNS.items() if pattern.search(name))
             raise entry.fault(f"shows quantization with {method}, which cannot be read")
-        if entry.dtype == "U32" and f"{name.removesuffix('.weight')}.scales" in source.entries:
+        if entry.dtype == "uint32" and f"{name.removesuffix('.weight')}.scales" in source.entries:
             raise entry.fault("shows quantization with MLX, which cannot be read")
     if is_ours:
         return
@@ -126,9 +126,10 @@ def _split_module(name: str) -> tuple[str, str]:
 
 def _may_be_codes(entry: Entry) -> bool:
     """Wider integers are mostly positions and indices, unless they stand in a weight's place."""
-    if len(entry.shape) < 2 or entry.dtype == "BOOL":
+    if len(entry.shape) < 2 or entry.dtype == "bool":
         return False
-    return entry.bits <= 8 or (entry.dtype[0] in "IU" and "weight" in entry.name.rpartition(".")[2])
+    is_integer = entry.dtype.startswith(("int", "uint"))
+    return entry.bits <= 8 or (is_integer and "weight" in entry.name.rpartition(".")[2])
 
 
 def _unreadable_methods(source: Source, known_methods: list[str]) -> Iterator[str]:
@@ -212,7 +213,7 @@ def _unknown_markers(source: Source) -> Iterator[str]:
 
 def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
     is_mlx = header.metadata.get("format") == "mlx"
-    if is_mlx and any(entry.dtype == "U32" and _may_be_codes(entry) for entry in header.entries):
+    if is_mlx and any(entry.dtype == "uint32" and _may_be_codes(entry) for entry in header.entries):
         yield "MLX"
     for key, value in header.metadata.items():
         if is_torchao_record(value) and value != '{"_type": "Tensor"}':

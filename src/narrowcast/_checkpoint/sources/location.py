@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from narrowcast._checkpoint.containers.table import container_by_suffix
 from narrowcast._checkpoint.disk.names import PathLike, checked_path
 from narrowcast._checkpoint.sources.folders import Folder, inner_path
 from narrowcast._checkpoint.sources.hub import MODEL_ID, open_repository, place_in_cache
@@ -41,7 +42,7 @@ def locate(
     _check_name("variant", variant)
     inner = _checked_subfolder(subfolder)
     if not given:
-        raise CheckpointError("the source must be a .safetensors file, a model folder or a Hugging Face model id")
+        raise CheckpointError(f"the source must be a {SUFFIX} file, a model folder or a Hugging Face model id")
     is_local = path.is_file() or path.is_dir()
     if is_local and revision:
         raise CheckpointError(f"--revision is for a model on the Hugging Face Hub, and {given} is a local path")
@@ -51,7 +52,7 @@ def locate(
         return path, Origin(local_name=path.name)
     if is_local:
         folder, origin = Folder(path), _local_origin(path)
-    elif isinstance(src, str) and MODEL_ID.fullmatch(src) and not src.endswith(SUFFIX):
+    elif isinstance(src, str) and MODEL_ID.fullmatch(src) and not container_by_suffix(src):
         folder = open_repository(src, revision)
         origin = Origin(src, folder.repository.commit)
     else:

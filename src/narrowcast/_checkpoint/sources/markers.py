@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from narrowcast._checkpoint.containers.safetensors import Header
+from narrowcast._checkpoint.containers.base import Header
 from narrowcast._checkpoint.disk.json_documents import parse_object
 from narrowcast._checkpoint.sources.folders import Folder
 from narrowcast._errors import CheckpointError

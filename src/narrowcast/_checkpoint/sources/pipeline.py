@@ -19,7 +19,7 @@ from narrowcast._checkpoint.sources.weight_files import (
     WeightFiles,
     choose_weights,
     is_weights,
-    no_safetensors,
+    no_weights_error,
     split_variant,
     variants_of,
 )
@@ -91,9 +91,9 @@ def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipel
     index_name = next(filter(folder.has, PIPELINE_INDEX_FILES), None)
     if not index_name:
         return None
-    if not _has_inner_safetensors(folder):
+    if not _has_inner_weights(folder):
         if not variants_of(folder):
-            raise no_safetensors(folder, folder.all_files())
+            raise no_weights_error(folder, folder.all_files())
         # Other tools use the index's name too, so it is not read where no sub-folder could be a component.
         if not any("/" in name and is_weights(name) for name in folder.all_files()):
             return None
@@ -104,7 +104,7 @@ def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipel
     unreadable = [f"{name}/{file}" for name in copied for file in folder.inner(name).all_files() if is_weights(file)]
     if not chosen:
         if unreadable:
-            raise no_safetensors(folder, unreadable)
+            raise no_weights_error(folder, unreadable)
         return None
     notes = [
         f"{name} has no safetensors weights, so it is copied as it is, and not converted"
@@ -116,7 +116,7 @@ def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipel
     return Pipeline(folder, replace(origin, variant=variant), index, components, copied, notes)
 
 
-def _has_inner_safetensors(folder: Folder) -> bool:
+def _has_inner_weights(folder: Folder) -> bool:
     # A volume's `lost+found` cannot be listed.
     return any(variants_of(folder.inner(name)) for name in sorted(folder.subfolders() - {"lost+found"}))
 

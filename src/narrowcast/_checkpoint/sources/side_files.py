@@ -8,7 +8,7 @@ from narrowcast._checkpoint.sources.markers import MARKER_FILES, MODELOPT_FILE
 from narrowcast._checkpoint.sources.weight_files import (
     MISTRAL_STEM,
     SUFFIX,
-    is_safetensors,
+    is_shard_or_index,
     is_usual_variant,
     is_weights,
     split_variant,
@@ -58,7 +58,7 @@ def sort_side_files(files: Iterable[str], rewritten: Collection[str]) -> tuple[l
 
 def _is_other_weights(name: str, present: Collection[str], rewritten: Collection[str]) -> bool:
     """A sub-folder's own weights are wanted, as a sentence-transformers model needs them, but in one form only."""
-    if "/" not in name and is_safetensors(name):
+    if "/" not in name and is_shard_or_index(name):
         return True
     if not is_weights(name):
         return False

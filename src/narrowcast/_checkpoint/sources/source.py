@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from narrowcast._checkpoint.containers.safetensors import Entry, Header, read_header
+from narrowcast._checkpoint.containers.base import Entry, Header
+from narrowcast._checkpoint.containers.reading import read_header
 from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.disk.stamps import Stamp
 from narrowcast._checkpoint.sources.folders import Folder

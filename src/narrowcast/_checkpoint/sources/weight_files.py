@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from narrowcast._checkpoint.containers.unreadable import OTHER_SUFFIXES, other_format
+from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER, container_by_suffix
+from narrowcast._checkpoint.containers.unreadable import UNREADABLE_SUFFIXES, unreadable_message
 from narrowcast._checkpoint.disk.json_documents import LARGEST_INDEX
 from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.sources.folders import Folder, inner_path
 from narrowcast._errors import CheckpointError
 
-SUFFIX = ".safetensors"
-INDEX_SUFFIX = ".safetensors.index.json"
-SHARD_NUMBERS = re.compile(r"-(\d+)-of-(\d+)(?=\.safetensors$)")
+SUFFIX = DEFAULT_CONTAINER.suffix
+SUFFIX_PATTERN = re.escape(SUFFIX)
+INDEX_SUFFIX = f"{SUFFIX}.index.json"
+SHARD_NUMBERS = re.compile(rf"-(\d+)-of-(\d+)(?={SUFFIX_PATTERN}$)")
 MISTRAL_STEM = "consolidated"
 
 # In the order in which transformers, and then diffusers, look for them.
@@ -26,20 +28,20 @@ _STANDARD_NAMES = (
 # or of Qwen's `model.safetensors-00001-of-00002.safetensors`.
 _STEM = r"(?:model|(?:diffusion_)?pytorch_model)"
 _NUMBERS = r"-\d+-of-\d+"
-_VARIANT = r"\.(?!safetensors|\d+[.-])(?P<variant>[^/]+?)"
-_KIND = r"\.(?:safetensors|bin)"
+_VARIANT = rf"(?!{SUFFIX_PATTERN})\.(?!\d+[.-])(?P<variant>[^/]+?)"
+_EXTENSION = rf"(?:{SUFFIX_PATTERN}|\.bin)"
 _VARIANT_NAMES = [
     re.compile(rf"(?P<before>{before}){_VARIANT}(?P<after>{after})")
     for before, after in (
-        (_STEM, rf"(?:{_NUMBERS})?{_KIND}"),
-        (rf"{_STEM}{_KIND}\.index", r"\.json"),
+        (_STEM, rf"(?:{_NUMBERS})?{_EXTENSION}"),
+        (rf"{_STEM}{_EXTENSION}\.index", r"\.json"),
         # Older releases of diffusers wrote these two.
-        (rf"{_STEM}{_NUMBERS}", _KIND),
-        (rf"{_STEM}{_KIND}", r"\.index\.json"),
+        (rf"{_STEM}{_NUMBERS}", _EXTENSION),
+        (rf"{_STEM}{_EXTENSION}", r"\.index\.json"),
     )
 ]
 
-# Any word can be a variant, but only these surely are: `model.decoder.safetensors` may be a part of the model.
+# Any word can be a variant, but only these surely are: `model.decoder.safetensors` may be half of the model.
 USUAL_VARIANT = r"(?:b?f\d+|fp\d+\w*|b?float\d+\w*|int\d+|(?:non_?|no_)?ema)"
 
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
@@ -70,7 +72,7 @@ def is_usual_variant(variant: str | None) -> bool:
     return variant is not None and all(re.fullmatch(USUAL_VARIANT, word) for word in variant.split("."))
 
 
-def is_safetensors(name: str) -> bool:
+def is_shard_or_index(name: str) -> bool:
     """Whether a file is a shard or an index, of any variant."""
     return split_variant(name)[0].endswith((SUFFIX, INDEX_SUFFIX))
 
@@ -78,7 +80,7 @@ def is_safetensors(name: str) -> bool:
 def is_weights(name: str) -> bool:
     """Whether a file holds or lists weights, in any format."""
     plain = split_variant(name.rpartition("/")[2])[0].removesuffix(".index.json")
-    return plain.endswith((SUFFIX, *OTHER_SUFFIXES))
+    return bool(container_by_suffix(plain)) or plain.endswith(UNREADABLE_SUFFIXES)
 
 
 def is_index(name: str) -> bool:
@@ -87,10 +89,10 @@ def is_index(name: str) -> bool:
 
 
 def variants_of(folder: Folder) -> dict[str | None, dict[str, str]]:
-    """The safetensors files of each variant, by their plain names. The plain files are under None."""
+    """The shards and indexes of each variant, by their plain names. The plain files are under None."""
     variants: dict[str | None, dict[str, str]] = {}
     for name in sorted(folder.top_files()):
-        if is_safetensors(name) and not name.startswith("."):
+        if is_shard_or_index(name) and not name.startswith("."):
             plain, variant = split_variant(name)
             variants.setdefault(variant, {})[plain] = name
     # Beside variants of the model, a stray file is not the model's plain form.
@@ -102,8 +104,8 @@ def variants_of(folder: Folder) -> dict[str | None, dict[str, str]]:
 def choose_weights(folder: Folder, variant: str | None) -> WeightFiles:
     variants = variants_of(folder)
     if not variants:
-        raise no_safetensors(folder, folder.all_files())
-    if variant is None and _are_parts(variants):
+        raise no_weights_error(folder, folder.all_files())
+    if variant is None and _are_one_model(variants):
         variants = {None: {name: name for files in variants.values() for name in files.values()}}
     if variant is None and None not in variants:
         if len(variants) > 1:
@@ -119,19 +121,19 @@ def choose_weights(folder: Folder, variant: str | None) -> WeightFiles:
     return WeightFiles(variant, shards=tuple(files[name] for name in chosen))
 
 
-def no_safetensors(folder: Folder, files: Iterable[str]) -> CheckpointError:
+def no_weights_error(folder: Folder, files: Iterable[str]) -> CheckpointError:
     """The error for a folder with nothing to read, which says what it has instead."""
     names = sorted(files, key=lambda name: (name.count("/"), name))
-    start = f"{folder} holds no .safetensors file"
+    start = f"{folder} holds no {SUFFIX} file"
     if inner := sorted({name.rpartition("/")[0] for name in names if name.endswith(SUFFIX)} - {""}):
         return CheckpointError(f"{start}: give one of its folders with --subfolder ({', '.join(inner[:10])})")
     for name in names:
-        if not name.startswith(_TRAINING_STATE) and (message := other_format(name)):
+        if not name.startswith(_TRAINING_STATE) and (message := unreadable_message(name)):
             return CheckpointError(f"{start}: {message}")
     return CheckpointError(f"{start}, and no other kind of weights is read")
 
 
-def _are_parts(variants: dict[str | None, dict[str, str]]) -> bool:
+def _are_one_model(variants: dict[str | None, dict[str, str]]) -> bool:
     """Whether files that are named like variants make up one model, as `model.encoder` and `model.decoder` do."""
     has_plain_model = any(map(_is_model_file, variants.get(None, ())))
     has_index = any(is_index(name) for files in variants.values() for name in files)

@@ -2,7 +2,6 @@
 
 import functools
 
-from narrowcast._checkpoint.containers.safetensors import DTYPE_NAMES
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, Format, IntFormat, is_standard_float
 from narrowcast._spec.schemes import SCHEMES, Scheme
@@ -41,7 +40,7 @@ def describe(format: Format, scheme: Scheme | None = None) -> str:
 
 
 def kind_of(tensor: Tensor) -> str:
-    return describe(tensor.format, tensor.scheme) if tensor.format else DTYPE_NAMES[tensor.pieces[0].data.dtype]
+    return describe(tensor.format, tensor.scheme) if tensor.format else tensor.pieces[0].data.dtype
 
 
 def block_kind(scheme: Scheme) -> str:

@@ -11,8 +11,8 @@ from narrowcast._api.blocks import dequantize
 from narrowcast._api.elements import cast, decode, pack, unpack
 from narrowcast._api.quantized import Quantized, unchecked_quantized
 from narrowcast._api.swizzle import TILE_ROWS, swizzled_shape, unswizzle_scales
+from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_bytes, read_items
-from narrowcast._checkpoint.containers.safetensors import Entry
 from narrowcast._checkpoint.containers.writing import Writer
 from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, grid_of
 from narrowcast._spec.formats import FLOAT32, Format, FormatLike, is_standard_float
@@ -114,7 +114,7 @@ class Storage:
         return np.asarray(decode(data, self.format, packing="lsb", count=len(columns)))
 
     def _unaligned_values(self, window: Window) -> Array:
-        """safetensors packs FP4 and FP6 over the flattened tensor, so a row may start inside a byte."""
+        """FP4 and FP6 entries are packed over the flattened tensor, so a row may start inside a byte."""
         _, height, width = self.grid
         flat = Storage(self.name, (self.data.size,), self.data, self.format)
         starts = ((window.matrix * height + row) * width + window.columns.start for row in window.rows)
@@ -202,7 +202,7 @@ class Storage:
 
     def _zero_points(self, window: Window) -> Array:
         assert self.zero_points
-        if self.zero_points.dtype != "I32":
+        if self.zero_points.dtype != "int32":
             return self._per_block(self.zero_points, window)
         # Packed and biased as the codes are, but down the columns. Every 32 rows start on a word.
         rows, columns = self._touched(window)

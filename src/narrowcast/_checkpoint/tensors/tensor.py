@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from narrowcast._checkpoint.containers.base import Entry, Header, are_counts
 from narrowcast._checkpoint.containers.reading import Array
-from narrowcast._checkpoint.containers.safetensors import Entry, Header, are_counts
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.windows import Grid, Window, grid_of
 from narrowcast._errors import CheckpointError
