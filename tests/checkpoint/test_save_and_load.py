@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
+from narrowcast._api.quantized import arrays_of, unchecked_quantized
+from narrowcast._spec.schemes import AsymmetricScheme
 from tests import oracle
 from tests.checkpoint import files
 from tests.checkpoint.files import assert_same, weights
@@ -35,6 +37,47 @@ def test_quantized_arrays_come_back_and_convert(path, decoded, scheme):
         assert_same(loaded[name].data, q.data)
         assert_same(loaded[name].scales, q.scales)
         assert_same(wide[name], nc.dequantize(q))
+
+
+def asymmetric(zero_point):
+    """A Quantized of int8 with a zero point for each 16 values, and the values that it stands for."""
+    codes = files.random_bytes(4, 32)
+    scales = np.abs(weights(4, 2, dtype=np.float32))
+    points = (files.random_bytes(4, 2, below=20).view(np.int8) - 10).astype(zero_point)
+    scheme = AsymmetricScheme("int8", (1, 16), "float32", zero_point=zero_point)
+    held_points = points.view(np.uint8) if zero_point == "int8" else points
+    q = unchecked_quantized(scheme, (4, 32), {"data": codes, "scales": scales, "zero_points": held_points})
+    values = (codes.view(np.int8) - files.spread(points, 1, 16, (4, 32))) * files.spread(scales, 1, 16, (4, 32))
+    return q, values
+
+
+@pytest.mark.parametrize("zero_point", ["float32", "float16", "int8"])
+def test_a_scheme_with_a_further_part_comes_back_and_converts(tmp_path, path, decoded, zero_point):
+    q, values = asymmetric(zero_point)
+    nc.save_file({"a.weight": q}, path)
+    assert files.read(path).keys() == {"a.weight:data", "a.weight:scales", "a.weight:zero_points"}
+    assert_same(decoded(path)["a.weight"], values)
+
+    kept = tmp_path / "kept.safetensors"
+    report = nc.convert(path, kept, to="bf16", overrides={"*": "keep"})
+    assert (report["layout"], report["tensors"]["a.weight"]["action"]) == ("narrowcast", "keep codes")
+    for file in (path, kept):
+        loaded = nc.load_file(file)["a.weight"]
+        assert (loaded.scheme, loaded.shape) == (q.scheme, q.shape)
+        assert arrays_of(loaded).keys() == arrays_of(q).keys()
+        for name, array in arrays_of(q).items():
+            assert_same(getattr(loaded, name), array)
+
+
+def test_another_tools_zero_points_are_decoded_but_neither_loaded_nor_kept(path, converted, decoded):
+    q, values = asymmetric("int8")
+    codes, points = q.data.view(np.int8), q.zero_points.view(np.int8)
+    files.save_file({"a.weight": codes, "a.weight_scale": q.scales, "a.weight_zero_point": points}, path)
+    assert_same(decoded(path)["a.weight"], values)
+    with pytest.raises(nc.CheckpointError, match="has zero points"):
+        nc.load_file(path)
+    with pytest.raises(nc.CheckpointError, match="cannot be kept as it is"):
+        converted(path, "bf16", overrides={"*": "keep"})
 
 
 def test_plain_arrays_are_ordinary_safetensors(path):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast._api.elements import pack, unpack
-from narrowcast._api.quantized import Quantized, arrays_of, check_parts, part_types
+from narrowcast._api.quantized import Quantized, arrays_of, check_parts, part_types, unchecked_quantized
 from narrowcast._arrays.adoption import adopt
 from narrowcast._checkpoint.containers.base import Container, Entry
 from narrowcast._checkpoint.containers.reading import Array, read_header, read_whole
@@ -19,10 +19,10 @@ from narrowcast._checkpoint.layouts import native
 from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.sources.source import Source, open_file
 from narrowcast._checkpoint.tensors.storage import Storage, plain
-from narrowcast._checkpoint.tensors.windows import areas
-from narrowcast._spec.dtypes import dtype_name, numpy_dtype
-from narrowcast._spec.formats import FORMATS, is_narrow, storage_dtype
-from narrowcast._spec.parts import blocks_shape, packed_shape
+from narrowcast._checkpoint.tensors.windows import Window, areas
+from narrowcast._spec.dtypes import PAIRED_FLOAT4, dtype_name, numpy_dtype
+from narrowcast._spec.formats import E2M1, FORMATS, is_narrow
+from narrowcast._spec.parts import Part, parts_of
 
 
 def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
@@ -63,8 +63,8 @@ def _stored(name: str, value: Any, container: Container) -> tuple[Storage, list[
         check_parts(value.scheme, value.shape, part_types(arrays))
         return native.store(name, value.shape, value.scheme), [_on_host(array)[0] for array in arrays.values()]
     array, dtype = _on_host(value)
-    if dtype == "float4_e2m1fn_x2":
-        array, dtype = unpack(np.atleast_1d(array), 4), "float4_e2m1fn"
+    if dtype == PAIRED_FLOAT4:
+        array, dtype = unpack(np.atleast_1d(array), 4), E2M1.name
     format = FORMATS.get(dtype)
     if container.holds(dtype) and (format is None or array.size * format.bits % 8 == 0):
         storage, rows = plain(Entry(name, dtype, array.shape)), array.reshape(-1)
@@ -120,23 +120,36 @@ def _load_array(storage: Storage) -> Array:
 
 def _load_quantized(storage: Storage) -> Quantized:
     scheme, shape = storage.scheme, storage.shape
-    assert scheme and storage.scales
-    has_several = (storage.tensor_scale and storage.tensor_scale.size > 1) or (
-        not storage.swizzled and storage.scales.size != math.prod(blocks_shape(scheme, shape))
-    )
-    if storage.zero_points or has_several:
+    assert scheme
+    if storage.has_foreign_parts or _has_other_sizes(storage):
         raise storage.data.fault("has zero points or a scale for each expert, unlike a Quantized: use nc.convert")
-    data = np.empty(packed_shape(scheme.element, shape), np.uint8)
-    for area in areas(storage.grid):
-        data.reshape(-1, len(area.rows), data.shape[-1])[area.matrix] = storage.blocks(area).data
-    scales = read_whole(storage.scales).view(numpy_dtype(storage_dtype(scheme.scale)))
-    if storage.swizzled:
-        scales = storage.block_scales(next(areas(storage.grid)))
-    tensor_scale = storage.read_tensor_scale(0)
-    return Quantized(
-        data,
-        scales.reshape(blocks_shape(scheme, shape)),
-        scheme=scheme,
-        shape=shape,
-        tensor_scale=None if tensor_scale is None else np.array(1 / tensor_scale if storage.divides else tensor_scale),
-    )
+    arrays = {part.name: _load_part(storage, part, part.shape(scheme, shape)) for part in parts_of(scheme)}
+    if scheme.two_level and storage.divides:
+        arrays["tensor_scale"] = np.asarray(np.float32(1) / arrays["tensor_scale"])
+    check_parts(scheme, shape, part_types(arrays))
+    return unchecked_quantized(scheme, shape, arrays)
+
+
+def _has_other_sizes(storage: Storage) -> bool:
+    """Whether a part has another number of values than in a Quantized, as a tensor scale for each expert has."""
+    assert storage.scheme
+    for part in parts_of(storage.scheme):
+        may_be_padded = part.per == "value" or (part.per == "block" and storage.swizzled)
+        size = math.prod(part.shape(storage.scheme, storage.shape))
+        if not may_be_padded and storage.parts[part.name].size != size:
+            return True
+    return False
+
+
+def _load_part(storage: Storage, part: Part, shape: tuple[int, ...]) -> Array:
+    if part.per == "value":
+        codes = np.empty(shape, np.uint8)
+        for area in areas(storage.grid):
+            codes.reshape(-1, len(area.rows), shape[-1])[area.matrix] = storage.read_part(part, area)
+        return codes
+    if part.per == "array" or storage.swizzled:
+        first_matrix = Window(0, range(storage.grid.rows), range(storage.grid.columns))
+        array = storage.read_part(part, first_matrix)
+    else:
+        array = read_whole(storage.parts[part.name])
+    return array.view(numpy_dtype(part.dtype)).reshape(shape)

@@ -5,7 +5,8 @@ from typing import TypeAlias
 from narrowcast._checkpoint.containers.table import container_names, storable_formats
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES, describe, family_of
-from narrowcast._spec.formats import ALIASES, BFLOAT16, Format, FormatLike, built_in_name, get_format
+from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._spec.formats import ALIASES, Format, FormatLike, built_in_name, get_format
 from narrowcast._spec.schemes import Scheme, get_scheme
 
 Target: TypeAlias = Format | Scheme
@@ -25,7 +26,10 @@ def parse_target(to: Scheme | FormatLike) -> Target:
 
 
 def with_block(scheme: Scheme, block: tuple[int, int] | None) -> Scheme:
-    return scheme if block is None else Scheme(scheme.element, block, scheme.scale, two_level=scheme.two_level)
+    if block is None:
+        return scheme
+    checked = Scheme(scheme.element, block, scheme.scale).block
+    return scheme_with(scheme, block=checked)
 
 
 def name_of(target: Target) -> str:
@@ -49,11 +53,9 @@ def target_options(target: Target) -> list[str]:
 
 def layouts_for(*schemes: Scheme) -> list[str]:
     """The layouts that can hold all the schemes in one checkpoint, the default first."""
-    return [
-        name
-        for name, layout in WRITABLE.items()
-        if all(layout.adapt(scheme, BFLOAT16) for scheme in schemes) and (layout.mixes_schemes or len(set(schemes)) < 2)
-    ]
+    is_mix = len(set(schemes)) > 1
+    able = [layout for layout in WRITABLE.values() if all(map(layout.can_hold, schemes))]
+    return [layout.name for layout in able if layout.mixes_schemes or not is_mix]
 
 
 def _short_name(format: Format) -> str:

@@ -3,17 +3,19 @@
 import numpy as np
 
 from narrowcast._api.elements import decode, encode
-from narrowcast._checkpoint.tensors.storage import Storage, float32_scales
+from narrowcast._checkpoint.tensors.schemes import part_names
+from narrowcast._checkpoint.tensors.storage import Storage, to_float32
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._checkpoint.tensors.windows import MOST_VALUES, areas, windows
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, FLOAT16, FLOAT32, Format, is_standard_float
+from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
 
 
 def has_same_codes(source: Tensor, scheme: Scheme) -> bool:
     """Whether the source's codes mean the same in the scheme, whatever its blocks. In FNUZ they mean half."""
     origin = source.pieces[0]
-    if not origin.scheme or origin.zero_points or origin.scheme.two_level != scheme.two_level:
+    if not origin.scheme or part_names(origin.scheme) != part_names(scheme) or origin.has_foreign_parts:
         return False
     return origin.format == scheme.element or (origin.format, scheme.element) == (E4M3, E4M3FNUZ)
 
@@ -49,9 +51,10 @@ def _blocks_agree(source: Tensor, target: Tensor) -> bool:
 
 def _has_power_scales(storage: Storage) -> bool:
     assert storage.scheme
+    (part,) = (part for part in parts_of(storage.scheme) if part.name == "scales")
     for area in areas(storage.grid):
         for window in windows(area, storage.sides, MOST_VALUES):
-            scales = float32_scales(storage.block_scales(window), storage.scheme.scale)
+            scales = to_float32(storage.read_part(part, window), part.format)
             if not np.array_equal(decode(encode(scales, E8M0), E8M0), scales):
                 return False
     return True

@@ -9,6 +9,7 @@ from narrowcast._checkpoint.convert.request import KEEP, Override, Request
 from narrowcast._checkpoint.models.fusion import Layer
 from narrowcast._checkpoint.models.model import Role
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
+from narrowcast._checkpoint.tensors.schemes import scheme_with
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import FLOAT32, Format, is_standard_float
 from narrowcast._spec.schemes import Scheme
@@ -148,7 +149,13 @@ def _stays_wide(reason: str) -> Wish:
 def kept_scheme(tensor: Tensor) -> Scheme | None:
     """The scheme that `keep` gives a tensor. Float scales of any width count as one scheme."""
     scheme = tensor.scheme
-    return Scheme(scheme.element, scheme.block, FLOAT32) if scheme and is_standard_float(scheme.scale) else scheme
+    if not scheme:
+        return None
+    scale = FLOAT32 if is_standard_float(scheme.scale) else scheme.scale
+    if tensor.pieces[0].has_foreign_parts:
+        # No layout writes such parts. The scheme without them has other codes, so `keep` is refused by its name.
+        return Scheme(scheme.element, scheme.block, scale, two_level=scheme.two_level)
+    return scheme_with(scheme, scale=scale)
 
 
 def resolved(wish: Wish, tensor: Tensor) -> Target | None:

@@ -9,17 +9,20 @@ import numpy as np
 
 from narrowcast._api.blocks import quantize
 from narrowcast._api.elements import cast, decode, encode, transcode
+from narrowcast._api.quantized import arrays_of
 from narrowcast._api.statistics import largest_magnitude, tensor_scale_for
 from narrowcast._arrays.tagged import Tagged
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array
 from narrowcast._checkpoint.containers.writing import Writer
 from narrowcast._checkpoint.tensors.difference import Difference, quick_difference
-from narrowcast._checkpoint.tensors.storage import Blocks, Storage, float32_scales, plain
+from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._checkpoint.tensors.storage import PartArrays, Storage, plain, to_float32
 from narrowcast._checkpoint.tensors.tensor import Tensor, flattened, transpose, whole
 from narrowcast._checkpoint.tensors.windows import MOST_VALUES, Window, areas, is_oversized, windows
 from narrowcast._codecs.scales import LEAST_TENSOR_SCALE
-from narrowcast._spec.formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_standard_float
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_narrow
+from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme, can_search
 
 Action: TypeAlias = Literal["copy", "cast", "quantize", "keep codes", "invert"]
@@ -51,16 +54,19 @@ class Transfer:
 
     def windows(self) -> Iterator[Window]:
         piece = self.target.pieces[0]
-        flipped = self.source.transposed != self.target.transposed
         height = piece.grid.rows
-        if self.action == "keep codes" and not flipped:
+        if self.action == "keep codes" and not self.swaps_axes:
             height = min(height, self.source.pieces[0].grid.rows)
         for area in areas(self.target.grid, height):
-            # A flipped window is a strip of the source's columns, so the fewer the better.
-            yield from windows(area, piece.sides, MOST_VALUES if flipped else None)
+            # With swapped axes a window is a strip of the source's columns, so the fewer the better.
+            yield from windows(area, piece.sides, MOST_VALUES if self.swaps_axes else None)
 
     def values(self, window: Window) -> Array:
         return self.source.values(window, self.target.transposed)
+
+    @property
+    def swaps_axes(self) -> bool:
+        return self.source.transposed != self.target.transposed
 
     @property
     def has_oversized_blocks(self) -> bool:
@@ -94,52 +100,60 @@ class Transfer:
             piece.write_data(writer, local, data)
             return Difference() if result is values else quick_difference(values, result)
         if self.action == "quantize":
-            blocks = self._quantized(values, window, piece, maxima)
+            arrays = self._quantized(values, window, piece, maxima)
         else:
-            blocks = self._kept(window, piece)
+            arrays = self._kept(window, piece)
         assert piece.scheme
-        change = quick_difference(values, piece.meaning(local, blocks))
+        change = quick_difference(values, piece.as_quantized(local, arrays))
         if change.nonfinite or self.action == "keep codes":
             finite_maximum(self.source, values)
         if change.nonfinite:
             raise self.source.pieces[0].data.fault(f"holds values that {piece.scheme} cannot reach")
-        piece.write_blocks(writer, local, blocks)
+        piece.write_parts(writer, local, arrays)
         return change
 
-    def _quantized(self, values: Array, window: Window, piece: Storage, maxima: dict[MaximumKey, float]) -> Blocks:
+    def _quantized(self, values: Array, window: Window, piece: Storage, maxima: dict[MaximumKey, float]) -> PartArrays:
         scheme = self.scheme
         assert scheme and piece.scheme
-        multiplier = stored = None
+        multiplier = None
         if scheme.two_level:
             largest = max(maxima.get((tensor.name, window.matrix), 0.0) for tensor in self.fused)
-            multiplier, stored = _tensor_scale(largest, scheme, piece.divides)
+            multiplier, stored_tensor_scale = _tensor_scale(largest, scheme, piece.divides)
         if self.has_oversized_blocks:
-            # An array of the block's maximum alone gets the block's scale. `best` does not search such a large block.
-            rule = None if self.rule == "best" else self.rule
-            maximum = np.full((1, 1), maxima[self.block_key(window)], np.float32)
-            scales = quantize(maximum.view(Tagged), scheme, rule=rule, tensor_scale=multiplier).scales
-            scale = float32_scales(scales, scheme.scale).reshape(()) * np.float32(multiplier or 1)
-            data = encode(values, scheme.element, packing="lsb", scale=float(scale))
+            arrays = self._quantized_within_block(values, maxima[self.block_key(window)], multiplier)
         else:
-            result = quantize(values.view(Tagged), scheme, rule=self.rule, tensor_scale=multiplier)
-            data, scales = result.data, result.scales
-        return Blocks(data, _recast(np.atleast_2d(scales), scheme.scale, piece.scheme.scale), stored)
+            arrays = arrays_of(quantize(values.view(Tagged), scheme, rule=self.rule, tensor_scale=multiplier))
+        if scheme.two_level:
+            arrays["tensor_scale"] = np.asarray(stored_tensor_scale)
+        return _as_stored(arrays, scheme, piece.scheme)
 
-    def _kept(self, window: Window, piece: Storage) -> Blocks:
-        flipped = self.source.transposed != self.target.transposed
-        origin, part = self.source.locate(window.transposed() if flipped else window)
-        assert origin.scheme and piece.scheme
-        data, scales, tensor_scale = origin.blocks(part)
-        if flipped:
-            data, scales = transpose(data), transpose(scales)
-        scale_format = origin.scheme.scale
+    def _quantized_within_block(self, values: Array, maximum: float, multiplier: float | None) -> PartArrays:
+        """For a window that lies inside an oversized block, whose largest magnitude is `maximum`."""
+        scheme = self.scheme
+        assert scheme
+        # `best` does not search such a large block.
+        rule = None if self.rule == "best" else self.rule
+        # An array of the maximum alone gets the same scale as the whole block would.
+        alone = np.full((1, 1), maximum, np.float32)
+        scales = quantize(alone.view(Tagged), scheme, rule=rule, tensor_scale=multiplier).scales
+        scale = to_float32(scales, scheme.scale).reshape(()) * np.float32(multiplier or 1)
+        return {"data": encode(values, scheme.element, packing="lsb", scale=float(scale)), "scales": scales}
+
+    def _kept(self, window: Window, piece: Storage) -> PartArrays:
+        origin, local = self.source.locate(window.transposed() if self.swaps_axes else window)
+        scheme = origin.scheme
+        assert scheme and piece.scheme
+        arrays = origin.read_parts(local)
+        if self.swaps_axes:
+            arrays = {name: transpose(array) if array.ndim else array for name, array in arrays.items()}
         if (origin.format, piece.format) == (E4M3, E4M3FNUZ):
-            # Each code means half as much in FNUZ, save that -0 would be NaN.
-            data = transcode(data, E4M3, E4M3FNUZ, source_scale=0.5)
-            scales, scale_format = float32_scales(scales, scale_format) * np.float32(2), FLOAT32
-        if tensor_scale is not None and origin.divides != piece.divides:
-            tensor_scale = np.float32(1) / tensor_scale
-        return Blocks(data, _recast(scales, scale_format, piece.scheme.scale), tensor_scale)
+            # Each code means half as much in FNUZ, so the scales double. Only -0 changes its code, which would be NaN.
+            arrays["data"] = transcode(arrays["data"], E4M3, E4M3FNUZ, source_scale=0.5)
+            arrays["scales"] = to_float32(arrays["scales"], scheme.scale) * np.float32(2)
+            scheme = scheme_with(scheme, scale=FLOAT32)
+        if scheme.two_level and origin.divides != piece.divides:
+            arrays["tensor_scale"] = np.asarray(np.float32(1) / arrays["tensor_scale"])
+        return _as_stored(arrays, scheme, piece.scheme)
 
 
 def _as_bytes(entry: Entry) -> Tensor:
@@ -180,8 +194,17 @@ def _tensor_scale(largest: float, scheme: Scheme, divides: bool) -> tuple[float,
         return float(one / divisor), divisor
 
 
-def _recast(scales: Array, source: Format, target: Format) -> Array:
-    if source == target:
-        return scales
-    values = float32_scales(scales, source)
-    return np.asarray(cast(values.view(Tagged), target) if is_standard_float(target) else encode(values, target))
+def _as_stored(arrays: PartArrays, scheme: Scheme, stored: Scheme) -> PartArrays:
+    """Make each part that is per block a matrix, in the format that the `stored` scheme has for it."""
+    result = dict(arrays)
+    for part, stored_part in zip(parts_of(scheme), parts_of(stored), strict=True):
+        if part.per == "block":
+            result[part.name] = _recast(np.atleast_2d(arrays[part.name]), part.format, stored_part.format)
+    return result
+
+
+def _recast(array: Array, old: Format, new: Format) -> Array:
+    if old == new:
+        return array
+    values = to_float32(array, old)
+    return np.asarray(encode(values, new) if is_narrow(new) else cast(values.view(Tagged), new))

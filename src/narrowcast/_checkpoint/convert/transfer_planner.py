@@ -18,7 +18,8 @@ from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
 from narrowcast._checkpoint.models.model import Role, module_of
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.runtimes.verdicts import needs_stacks
-from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._checkpoint.tensors.storage import unscaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import FORMATS, Format, is_standard_float
 from narrowcast._spec.schemes import Scheme
@@ -103,7 +104,7 @@ class Steps:
             return None
         assert self._layout
         scale = kept_scale_format(tensor, self._layout.arrange(tensor, scheme, WEIGHT_ONLY, self._model), scheme)
-        return shared_scheme(scheme.element, scheme.block, scale, two_level=scheme.two_level) if scale else None
+        return scheme_with(scheme, scale=scale) if scale else None
 
     def _wanted_activations(self, tensor: Tensor, scheme: Scheme, *, keeps_codes: bool) -> Activations:
         policy = self._recipe.activations
@@ -138,7 +139,7 @@ class Steps:
 
 def _unscaled(tensor: Tensor, dtype: str) -> Tensor:
     entry = Entry(tensor.name, dtype, tensor.shape)
-    return whole(Storage(tensor.name, tensor.shape, entry, FORMATS.get(dtype)))
+    return whole(unscaled_storage(tensor.name, tensor.shape, entry, FORMATS.get(dtype)))
 
 
 def _cast(tensor: Tensor, format: Format) -> Transfer:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,13 @@ from narrowcast._checkpoint.layouts.activations import FP8_KV_CACHE, WEIGHT_ONLY
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.schemes import BlockShape, part_names, scheme_with, shared_scheme
+from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
+from narrowcast._checkpoint.tensors.windows import block_sides, count_blocks, grid_of
 from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Format
+from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
-
-Block = tuple[int, int] | None
 
 WIDE_SCALES = (BFLOAT16, FLOAT16, FLOAT32)
 
@@ -55,12 +56,18 @@ class Layout(ABC):
 class WritableLayout(Layout):
     holds: str
     """The schemes that it can hold, in words."""
+    written_parts: tuple[str, ...] = ("data", "scales")
+    """The parts of a scheme for which it has names."""
     mixes_schemes = False
     """Whether one checkpoint can have several schemes, or several settings for activations."""
     cuts_experts = False
     """Whether it stores each expert as a linear module of its own."""
     holds_attention = False
     """Whether its config can describe a quantized KV cache."""
+
+    def can_hold(self, scheme: Scheme) -> bool:
+        has_all_names = set(part_names(scheme)) <= set(self.written_parts)
+        return has_all_names and self.adapt(scheme, BFLOAT16) is not None
 
     @abstractmethod
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
@@ -87,11 +94,30 @@ class WritableLayout(Layout):
         return {}
 
 
-def new_storage(name: str, shape: tuple[int, ...], scheme: Scheme, data: Entry, scales_name: str) -> Storage:
-    """A storage with scales in their own dtype, or as bytes if they are E8M0, one for each block."""
-    storage = Storage(name, shape, data, scheme.element, scheme)
-    dtype = "uint8" if scheme.scale == E8M0 else scheme.scale.name
-    return replace(storage, scales=Entry(scales_name, dtype, (*shape[:-2], *storage.scale_grid[1:])))
+def new_storage(name: str, shape: tuple[int, ...], scheme: Scheme, data: Entry, names: Mapping[str, str]) -> Storage:
+    """A storage to write. `names` has the name of the entry for each part but `data`.
+
+    Each part has its own dtype, except that E8M0 is stored as bytes. Each matrix of a stack has its own values.
+    """
+    grid = grid_of(shape)
+    _, rows, columns = count_blocks(grid, block_sides(scheme, grid))
+    shapes = {"block": (*shape[:-2], rows, columns), "array": (*shape[:-2], 1)}
+    parts = {"data": data}
+    for part in parts_of(scheme):
+        if part.name != "data":
+            dtype = "uint8" if part.format == E8M0 else part.format.name
+            parts[part.name] = Entry(names[part.name], dtype, shapes[part.per])
+    return scaled_storage(name, shape, scheme, parts)
+
+
+def with_block_parts_reshaped(storage: Storage, shape: tuple[int, ...]) -> Storage:
+    """For a scheme with one block in each matrix, for which every layout has its own shape."""
+    assert storage.scheme
+    parts = dict(storage.parts)
+    for part in parts_of(storage.scheme):
+        if part.per == "block":
+            parts[part.name] = replace(parts[part.name], shape=shape)
+    return replace(storage, parts=parts)
 
 
 def linear_pieces(tensor: Tensor, model: Model) -> tuple[list[str], tuple[int, ...], bool]:
@@ -133,7 +159,7 @@ def companion(source: Source, data: Entry, *names: str) -> Entry:
 
 
 def read_storage(
-    name: str, shape: tuple[int, ...], data: Entry, element: Format, scales: Entry, blocks: Sequence[Block]
+    name: str, shape: tuple[int, ...], data: Entry, element: Format, scales: Entry, blocks: Sequence[BlockShape]
 ) -> Storage:
     """A storage with the first of `blocks` that gives as many scales as there are."""
     scale = E8M0 if scales.dtype == "uint8" else scales.float_format
@@ -144,8 +170,8 @@ def read_storage(
             scheme = shared_scheme(element, block, scale or scales.dtype)
         except (TypeError, ValueError) as error:
             raise scales.fault(f"({scales.dtype_label}) cannot be read as scales: {error}") from None
-        storage = Storage(name, shape, data, element, scheme, scales)
-        expected = (*shape[:-2], *storage.scale_grid[1:])
+        storage = scaled_storage(name, shape, scheme, {"data": data, "scales": scales})
+        expected = (*shape[:-2], *storage.block_grid[1:])
         if _squeezed(scales.shape) == _squeezed(expected) or (block is None and scales.size == 1):
             return storage
     described = " or ".join("the whole matrix" if block is None else f"{block[0]}x{block[1]}" for block in blocks)
@@ -159,14 +185,14 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def with_tensor_scale(storage: Storage, entry: Entry, *, divides: bool) -> Storage:
-    assert storage.scheme and storage.scales
+    assert storage.scheme
     if entry.float_format not in WIDE_SCALES or entry.size not in (1, math.prod(storage.shape[:-2])):
         raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, and must be one float for each matrix")
-    if storage.scales.dtype != E4M3.name:
-        scales = storage.scales
+    scales = storage.parts["scales"]
+    if scales.dtype != E4M3.name:
         raise scales.fault(f"is {scales.dtype_label}, and must be {scales.label(E4M3.name)} under a tensor scale")
-    scheme = shared_scheme(storage.scheme.element, storage.scheme.block, storage.scheme.scale, two_level=True)
-    return replace(storage, scheme=scheme, tensor_scale=entry, divides=divides)
+    scheme = scheme_with(storage.scheme, two_level=True)
+    return replace(storage, scheme=scheme, parts={**storage.parts, "tensor_scale": entry}, divides=divides)
 
 
 def unpacked_shape(data: Entry, bits: int) -> tuple[int, ...]:

@@ -13,7 +13,8 @@ from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.layouts.base import Layout, companion, read_storage, unpacked_shape, with_tensor_scale
 from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, metadata_object
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.schemes import shared_scheme
+from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E5M2, E8M0, INT8, Format
 
@@ -125,8 +126,8 @@ def _swizzled(data: Entry, element: Format, group_size: int, scales: Entry, scal
     if scales.dtype == "uint8" and scale == E4M3:
         scales = replace(scales, dtype=E4M3.name)
     scheme = shared_scheme(element, (1, group_size), scale)
-    storage = Storage(data.name, shape, data, element, scheme, scales, swizzled=True)
-    rows, columns = swizzled_shape(*storage.scale_grid[1:])
+    storage = replace(scaled_storage(data.name, shape, scheme, {"data": data, "scales": scales}), swizzled=True)
+    rows, columns = swizzled_shape(*storage.block_grid[1:])
     if scales.size != rows * columns or (scales.float_format != scale and scales.dtype != "uint8"):
         raise scales.fault(
             f"is {scales.dtype_label} {list(scales.shape)}, and ComfyUI's scales must be {scale.name} {[rows, columns]}"

@@ -10,7 +10,6 @@ from narrowcast._checkpoint.containers.reading import read_whole
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.layouts.base import (
     WIDE_SCALES,
-    Block,
     WritableLayout,
     check_whole_groups,
     companion,
@@ -19,15 +18,18 @@ from narrowcast._checkpoint.layouts.base import (
     new_storage,
     read_storage,
     unpacked_shape,
+    with_block_parts_reshaped,
     with_tensor_scale,
 )
 from narrowcast._checkpoint.layouts.compressed_tensors_config import MICROSCALED, format_of, quantization_config
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.schemes import BlockShape, scheme_with, with_zero_points
+from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import BFLOAT16, E2M1, E2M3, E4M3, E8M0, INT8, Format, IntFormat
+from narrowcast._spec.numbers import ceiling_divide
 from narrowcast._spec.parts import packed_shape
 from narrowcast._spec.schemes import Scheme
 
@@ -35,6 +37,9 @@ _READABLE_FORMATS = (
     *MICROSCALED.values(),
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense", None),
 )
+
+_PART_ENDINGS = {"scales": "weight_scale", "tensor_scale": "weight_global_scale"}
+"""What follows the module's name, for each part that is written beside the data."""
 
 
 class _Group(NamedTuple):
@@ -44,7 +49,7 @@ class _Group(NamedTuple):
     bits: int
     is_float: bool
     symmetric: bool
-    block: Block
+    block: BlockShape
     activations: Activations
 
     def names(self, module: str) -> bool:
@@ -58,6 +63,7 @@ class CompressedTensors(WritableLayout):
     name = quant_method = "compressed-tensors"
     part_suffixes = (".weight_packed", "weight_scale", ".weight_global_scale", ".weight_zero_point", ".weight_shape")
     holds = "nvfp4, mxfp4, mxfp6_e2m3, mxfp8, and E4M3 or integers with float scales"
+    written_parts = ("data", *_PART_ENDINGS)
     mixes_schemes = cuts_experts = holds_attention = True
 
     def read(self, source: Source) -> Iterator[Tensor]:
@@ -87,7 +93,7 @@ class CompressedTensors(WritableLayout):
         if scheme.scale not in WIDE_SCALES or not (is_fp8 or is_integer):
             return None
         # Loaders round scales to the model's dtype, so the codes must be chosen for scales so rounded.
-        return shared_scheme(element, scheme.block, model_format)
+        return scheme_with(scheme, scale=model_format)
 
     def declared(self, scheme: Scheme, wanted: Activations) -> Activations:
         return wanted
@@ -159,7 +165,7 @@ def _parse_groups(source: Source) -> list[_Group]:
     return groups
 
 
-def _block(weights: dict[str, Any], source: Source) -> Block:
+def _block(weights: dict[str, Any], source: Source) -> BlockShape:
     size, structure = weights.get("group_size"), weights.get("block_structure")
     if structure:
         sides = re.fullmatch(r"(\d+)x(\d+)", str(structure))
@@ -171,7 +177,7 @@ def _block(weights: dict[str, Any], source: Source) -> Block:
 
 def _read(source: Source, module: str, data: Entry, groups: list[_Group]) -> Storage:
     scales = companion(source, data, f"{module}.weight_scale")
-    element, shape, stored_shape = _elements(source, module, data, scales, groups)
+    element, shape, shape_entry = _elements(source, module, data, scales, groups)
     if groups and not (groups := [group for group in groups if group.holds(element)]):
         raise data.fault(f"seems to hold {element.name}, which no group in the quantization_config describes")
     blocks = [group.block for group in groups] or _undeclared_blocks(shape, scales)
@@ -184,13 +190,23 @@ def _read(source: Source, module: str, data: Entry, groups: list[_Group]) -> Sto
     if not is_symmetric:
         zero_points = companion(source, data, f"{module}.weight_zero_point")
     if zero_points:
-        matrices, rows, columns = storage.scale_grid
-        rows = -(-rows * element.bits // 32) if zero_points.dtype == "int32" else rows
-        if zero_points.size != matrices * rows * columns or zero_points.dtype not in ("int32", "int8", E4M3.name):
-            raise zero_points.fault(
-                f"is {zero_points.dtype_label} {list(zero_points.shape)}, which does not fit its scales"
-            )
-    return replace(storage, biased=data.dtype == "int32", zero_points=zero_points, stored_shape=stored_shape)
+        storage = _with_zero_points(storage, zero_points)
+    return replace(storage, biased=data.dtype == "int32", shape_entry=shape_entry)
+
+
+def _with_zero_points(storage: Storage, entry: Entry) -> Storage:
+    assert storage.scheme
+    matrices, rows, columns = storage.block_grid
+    if entry.dtype == "int32":
+        rows = _word_count(rows, storage.scheme.element.bits)
+    if entry.size != matrices * rows * columns or entry.dtype not in ("int32", "int8", E4M3.name):
+        raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, which does not fit its scales")
+    return replace(storage, scheme=with_zero_points(storage.scheme), parts={**storage.parts, "zero_points": entry})
+
+
+def _word_count(values: int, bits: int) -> int:
+    """How many int32 hold that many packed integers."""
+    return ceiling_divide(values * bits, 32)
 
 
 def _elements(
@@ -214,14 +230,14 @@ def _elements(
     if stored.dtype not in ("int64", "int32") or stored.shape != (len(data.shape),):
         raise stored.fault(f"is {stored.dtype_label} {list(stored.shape)}, which is not the shape of a weight")
     shape = tuple(read_whole(stored).view(stored.tagged_dtype).tolist())
-    widths = [bits for bits in range(2, 9) if shape and data.shape == (*shape[:-1], -(-shape[-1] * bits // 32))]
+    widths = [bits for bits in range(2, 9) if shape and data.shape == (*shape[:-1], _word_count(shape[-1], bits))]
     declared = [group.bits for group in groups if not group.is_float and group.bits in widths]
     if not declared and (groups or len(widths) != 1):
         raise data.fault(f"has shape {list(data.shape)}, which fits no one integer width for a weight of {list(shape)}")
     return IntFormat(declared[0] if declared else widths[0]), shape, stored
 
 
-def _undeclared_blocks(shape: tuple[int, ...], scales: Entry) -> list[Block]:
+def _undeclared_blocks(shape: tuple[int, ...], scales: Entry) -> list[BlockShape]:
     """With no config: the blocks that the shapes leave no doubt about, and then the customary tile."""
     count = scales.shape[-1] if scales.shape else 0
     groups = [(1, shape[-1] // count)] if shape and 1 < count <= shape[-1] and shape[-1] % count == 0 else []
@@ -232,19 +248,14 @@ def _undeclared_blocks(shape: tuple[int, ...], scales: Entry) -> list[Block]:
 def _store(module: str, shape: tuple[int, ...], scheme: Scheme, in_words: bool) -> Storage:
     element = scheme.element
     if in_words:
-        data = Entry(f"{module}.weight_packed", "int32", (*shape[:-1], -(-shape[-1] * element.bits // 32)))
+        data = Entry(f"{module}.weight_packed", "int32", (*shape[:-1], _word_count(shape[-1], element.bits)))
     elif element.bits == 8:
         data = Entry(f"{module}.weight", element.name, shape)
     else:
         data = Entry(f"{module}.weight_packed", "uint8", packed_shape(scheme.element, shape))
-    storage = new_storage(f"{module}.weight", shape, scheme, data, f"{module}.weight_scale")
-    assert storage.scales
-    one_each = (*shape[:-2], 1)
-    return replace(
-        storage,
-        scales=storage.scales if scheme.block else replace(storage.scales, shape=one_each),
-        tensor_scale=Entry(f"{module}.weight_global_scale", "float32", one_each) if scheme.two_level else None,
-        divides=True,
-        biased=in_words,
-        stored_shape=Entry(f"{module}.weight_shape", "int64", (len(shape),)) if in_words else None,
-    )
+    names = {part: f"{module}.{ending}" for part, ending in _PART_ENDINGS.items()}
+    storage = new_storage(f"{module}.weight", shape, scheme, data, names)
+    if not scheme.block:
+        storage = with_block_parts_reshaped(storage, (*shape[:-2], 1))
+    shape_entry = Entry(f"{module}.weight_shape", "int64", (len(shape),)) if in_words else None
+    return replace(storage, divides=True, biased=in_words, shape_entry=shape_entry)

@@ -1,7 +1,6 @@
 """The FP8 layout of DeepSeek and Qwen: tiles, with a `weight_scale_inv` that multiplies despite its name."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Entry
@@ -13,7 +12,6 @@ from narrowcast._checkpoint.layouts.activations import (
     dynamic_activations,
 )
 from narrowcast._checkpoint.layouts.base import (
-    Block,
     UnfitError,
     WritableLayout,
     declared_block,
@@ -22,11 +20,13 @@ from narrowcast._checkpoint.layouts.base import (
     read_storage,
     stored_kv_cache,
     unpacked_shape,
+    with_block_parts_reshaped,
 )
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.storage import Storage, shared_scheme
+from narrowcast._checkpoint.tensors.schemes import BlockShape, scheme_with
+from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E4M3FNUZ, E8M0, FLOAT32, Format
 from narrowcast._spec.schemes import Scheme
@@ -50,7 +50,7 @@ class DeepSeek(WritableLayout):
 
     def read(self, source: Source) -> Iterator[Tensor]:
         # With no tile size in a config there is one scale for each matrix. With no config, tiles are the usual ones.
-        blocks: list[Block] = [None] if source.quantization else [(128, 128), None]
+        blocks: list[BlockShape] = [None] if source.quantization else [(128, 128), None]
         if size := source.quantization.get("weight_block_size"):
             blocks.insert(0, declared_block(size, source))
         for name, data in source.entries.items():
@@ -71,7 +71,7 @@ class DeepSeek(WritableLayout):
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
         if scheme.element not in (E4M3, E4M3FNUZ) or scheme.scale == E4M3 or min(scheme.block or (2,)) < 2:
             return None
-        return scheme if scheme.scale == E8M0 else shared_scheme(scheme.element, scheme.block, FLOAT32)
+        return scheme if scheme.scale == E8M0 else scheme_with(scheme, scale=FLOAT32)
 
     def declared(self, scheme: Scheme, wanted: Activations) -> Activations:
         inputs = wanted.inputs or {}
@@ -110,7 +110,8 @@ def _activations_of(tensor: Tensor, declared: Any) -> Activations:
 
 def _store(name: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:
     # Powers of two are stored as float32 too, as in DeepSeek's own checkpoints, which every loader takes.
-    stored = shared_scheme(scheme.element, scheme.block, FLOAT32)
-    storage = new_storage(name, shape, stored, Entry(name, scheme.element.name, shape), f"{name}_scale_inv")
-    assert storage.scales
-    return storage if scheme.block or len(shape) > 2 else replace(storage, scales=replace(storage.scales, shape=()))
+    stored = scheme_with(scheme, scale=FLOAT32)
+    data = Entry(name, scheme.element.name, shape)
+    storage = new_storage(name, shape, stored, data, {"scales": f"{name}_scale_inv"})
+    has_one_scale = not scheme.block and len(shape) == 2
+    return with_block_parts_reshaped(storage, ()) if has_one_scale else storage

@@ -56,7 +56,7 @@ class GptOss(WritableLayout):
         check_whole_groups(shape, scheme)
         stem = tensor.name + ("_" if transposed else ".")
         data = Entry(f"{stem}blocks", "uint8", (*shape[:-1], shape[-1] // 32, 16))
-        storage = new_storage(tensor.name, shape, scheme, data, f"{stem}scales")
+        storage = new_storage(tensor.name, shape, scheme, data, {"scales": f"{stem}scales"})
         return Tensor(tensor.name, tensor.shape, (storage,), transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from narrowcast._checkpoint.layouts.base import Block, Layout, companion, declared_block, read_storage
+from narrowcast._checkpoint.layouts.base import Layout, companion, declared_block, read_storage
 from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.tensors.schemes import BlockShape
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E4M3
 
@@ -16,7 +17,7 @@ class Mistral(Layout):
 
     def read(self, source: Source) -> Iterator[Tensor]:
         size = source.quantization.get("weight_block_size")
-        blocks: list[Block] = [declared_block(size, source)] if size else [None, (1, -1)]
+        blocks: list[BlockShape] = [declared_block(size, source)] if size else [None, (1, -1)]
         for name, data in source.entries.items():
             if name.endswith(".weight") and data.dtype == E4M3.name:
                 scales = companion(source, data, f"{name.removesuffix('weight')}qscale_weight")

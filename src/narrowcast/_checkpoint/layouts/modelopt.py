@@ -75,7 +75,7 @@ def _check_scale_order(source: Source, storage: Storage) -> None:
     """
     keys = (COMFYUI_KEY, QUANTIZATION_KEYS[0])
     is_single_file_export = any(key in header.metadata for header in source.shards.values() for key in keys)
-    if is_single_file_export and swizzled_shape(*storage.scale_grid[1:]) == storage.scale_grid[1:]:
+    if is_single_file_export and swizzled_shape(*storage.block_grid[1:]) == storage.block_grid[1:]:
         raise storage.data.fault(
             "is NVFP4 from ModelOpt's single-file export, which does not record whether its scales are swizzled: "
             "convert the wide model, or an export made without the single-file options"

@@ -5,7 +5,6 @@ know the layout misses a weight, and does not take codes for values.
 """
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,14 +15,14 @@ from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.storage import Storage
+from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage, unscaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped, whole
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.formats import (
     Format,
-    is_standard_float,
+    is_narrow,
 )
-from narrowcast._spec.parts import blocks_shape, packed_shape
+from narrowcast._spec.parts import PART_NAMES, packed_shape, parts_of
 from narrowcast._spec.schemes import Scheme
 from narrowcast._spec.serialization import format_from_record, format_record, scheme_from_record, scheme_record
 
@@ -33,24 +32,16 @@ _VERSION = 1
 
 class Native(WritableLayout):
     name = quant_method = "narrowcast"
-    part_suffixes = (":data", ":scales", ":tensor_scale")
+    part_suffixes = tuple(f":{name}" for name in PART_NAMES)
+    written_parts = PART_NAMES
     holds = "every scheme"
     mixes_schemes = True
 
     def read(self, source: Source) -> Iterator[Tensor]:
         for header in source.shards.values():
             for expected in _described(header):
-                for wanted in expected.entries:
-                    found = source.entries.get(wanted.name)
-                    if not found:
-                        raise CheckpointError(f"{header.path}: tensor {expected.name} lacks its part {wanted.name}")
-                    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
-                        raise found.fault(
-                            f"must be {found.label(wanted.dtype)} {list(wanted.shape)}, by the file's own metadata"
-                        )
-                data, scales, tensor_scale = [*(source.entries[part.name] for part in expected.entries), None, None][:3]
-                assert data
-                yield whole(replace(expected, data=data, scales=scales, tensor_scale=tensor_scale))
+                parts = {name: _found(source, header, expected, entry) for name, entry in expected.parts.items()}
+                yield whole(replace(expected, parts=parts))
 
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme:
         return scheme
@@ -60,8 +51,9 @@ class Native(WritableLayout):
             raise UnfitError("it is neither a matrix nor a stack of them")
         transposed = bool(model.is_transposed(tensor))
         shape, suffix = (swapped(tensor.shape), ".T") if transposed else (tensor.shape, "")
-        if len(shape) == 3 and (scheme.two_level or not scheme.block):
-            # A Quantized has one tensor scale, and each expert needs its own.
+        has_single_value = any(part.shape(scheme, shape) == () for part in parts_of(scheme))
+        if len(shape) == 3 and has_single_value:
+            # A Quantized would have one such value for the whole stack, and each expert needs its own.
             pieces = [store(f"{tensor.name}.{index}{suffix}", shape[1:], scheme) for index in range(shape[0])]
         else:
             pieces = [store(tensor.name + suffix, shape, scheme)]
@@ -73,28 +65,32 @@ class Native(WritableLayout):
         return {"version": _VERSION, "scheme": scheme_record(commonest), "ignore": outcome.wide_modules}
 
     def metadata(self, pieces: Sequence[Storage]) -> dict[str, str]:
-        tensors = {piece.name: {"shape": piece.shape, **_kind_record(piece)} for piece in pieces}
+        tensors = {piece.name: {"shape": piece.shape, **_encoding_record(piece)} for piece in pieces}
         return {METADATA_KEY: json.dumps({"version": _VERSION, "tensors": tensors})}
 
 
 def store(name: str, shape: tuple[int, ...], scheme: Scheme) -> Storage:
-    """The attributes of a Quantized, each as one tensor."""
-    scale_dtype = scheme.scale.name if is_standard_float(scheme.scale) else "uint8"
-    return Storage(
-        name,
-        shape,
-        Entry(f"{name}:data", "uint8", packed_shape(scheme.element, shape)),
-        scheme.element,
-        scheme,
-        Entry(f"{name}:scales", scale_dtype, blocks_shape(scheme, shape)),
-        Entry(f"{name}:tensor_scale", "float32", ()) if scheme.two_level else None,
-    )
+    """Each part of a Quantized as it is, in an entry of its own."""
+    parts = {
+        part.name: Entry(f"{name}:{part.name}", part.dtype, part.shape(scheme, shape)) for part in parts_of(scheme)
+    }
+    return scaled_storage(name, shape, scheme, parts)
 
 
 def store_codes(name: str, shape: tuple[int, ...], format: Format) -> Storage:
     """An unscaled array that the container has no dtype for, as packed rows."""
-    row_bytes = -(-math.prod(shape[-1:]) * format.bits // 8)
-    return Storage(name, shape, Entry(f"{name}:data", "uint8", (*shape[:-1], row_bytes)), format)
+    data = Entry(f"{name}:data", "uint8", packed_shape(format, shape or (1,)))
+    return unscaled_storage(name, shape, data, format)
+
+
+def _found(source: Source, header: Header, storage: Storage, wanted: Entry) -> Entry:
+    """The source's entry for a part that the header's metadata describes."""
+    found = source.entries.get(wanted.name)
+    if not found:
+        raise CheckpointError(f"{header.path}: tensor {storage.name} lacks its part {wanted.name}")
+    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+        raise found.fault(f"must be {found.label(wanted.dtype)} {list(wanted.shape)}, by the file's own metadata")
+    return found
 
 
 def _described(header: Header) -> list[Storage]:
@@ -113,12 +109,13 @@ def _storage(name: str, fields: dict[str, Any]) -> Storage:
     if not are_counts(fields["shape"]):
         raise ValueError(f"{name} has no valid shape")
     if "scheme" not in fields:
-        if is_standard_float(format := format_from_record(fields["format"])):
+        format = format_from_record(fields["format"])
+        if not is_narrow(format):
             raise ValueError(f"{name} has no narrow format")
         return store_codes(name, tuple(fields["shape"]), format)
     return store(name, tuple(fields["shape"]), scheme_from_record(fields["scheme"]))
 
 
-def _kind_record(piece: Storage) -> dict[str, Any]:
+def _encoding_record(piece: Storage) -> dict[str, Any]:
     assert piece.format
     return {"scheme": scheme_record(piece.scheme)} if piece.scheme else {"format": format_record(piece.format)}

@@ -59,7 +59,7 @@ def rotary_rows(matrices: Sequence[Storage], model: Model) -> str | None:
     head_size = next(iter(model.settings("head_dim")), None)
     for matrix in matrices:
         if module_of(matrix.name).endswith(permuted):
-            has_one_row_of_scales = matrix.scale_grid.rows == 1
+            has_one_row_of_scales = matrix.block_grid.rows == 1
             scales_cover_heads = isinstance(head_size, int) and head_size > 0 and matrix.sides[0] % head_size == 0
             if matrix.data.name != matrix.name or not (has_one_row_of_scales or scales_cover_heads):
                 return "it reorders the rows of wq and wk, and would leave these codes or scales behind"

@@ -23,7 +23,8 @@ def _relatives(scheme: Scheme) -> dict[str, Scheme]:
     return {
         name: known
         for name, known in TARGET_SCHEMES.items()
-        if (known.element, known.two_level) == (scheme.element, scheme.two_level)
+        if known.element == scheme.element
+        and known.two_level == scheme.two_level
         and (known.scale == scheme.scale or (is_standard_float(known.scale) and is_standard_float(scheme.scale)))
     }
 

@@ -1,9 +1,8 @@
 """How one array lies in a file, plain or scaled. Layouts fill in this record, and it reads and writes any window."""
 
-import functools
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,232 +10,285 @@ from narrowcast._api.blocks import dequantize
 from narrowcast._api.elements import cast, decode, pack, unpack
 from narrowcast._api.quantized import Quantized, unchecked_quantized
 from narrowcast._api.swizzle import TILE_ROWS, swizzled_shape, unswizzle_scales
+from narrowcast._arrays.tagged import tagged_dtype
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_bytes, read_items
 from narrowcast._checkpoint.containers.writing import Writer
-from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, grid_of
-from narrowcast._spec.formats import FLOAT32, Format, FormatLike, is_standard_float
-from narrowcast._spec.schemes import AsymmetricScheme, Scheme, format_names
+from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, count_blocks, grid_of
+from narrowcast._spec.formats import FLOAT32, Format, is_narrow
+from narrowcast._spec.numbers import ceiling_divide, round_up
+from narrowcast._spec.parts import Part, parts_of
+from narrowcast._spec.schemes import Scheme
 
+PartArrays: TypeAlias = dict[str, Array]
+"""A window's share of each part of a scheme, by the part's name.
 
-def shared_scheme(
-    element: Format, block: tuple[int, int] | None, scale: FormatLike, *, two_level: bool = False
-) -> Scheme:
-    """Makes a Scheme once for all the tensors that have it."""
-    return _cached_scheme(element, block, scale, two_level, format_names((element, scale)))
-
-
-@functools.lru_cache(256)
-def _cached_scheme(
-    element: Format, block: tuple[int, int] | None, scale: FormatLike, two_level: bool, names: tuple[str, ...]
-) -> Scheme:
-    """`names` is only a part of the key: formats that differ in nothing but their names are equal."""
-    return Scheme(element, block, scale, two_level=two_level)
-
-
-class Blocks(NamedTuple):
-    """A window's codes, packed "lsb", and the scales of the blocks that it touches."""
-
-    data: Array
-    scales: Array
-    tensor_scale: np.float32 | None = None
-    """As the file holds it: a divisor if the storage `divides`."""
+A part that is per value is packed "lsb". One that is per block is a matrix, for the blocks that the window touches. One
+that is per array is a single number for the window's matrix: so a tensor scale is a divisor if the storage `divides`.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Storage:
     name: str
-    """The name that the array has when it is wide."""
+    """The name that the array has when it is not quantized."""
     shape: tuple[int, ...]
-    data: Entry
     format: Format | None
     """The format of the elements. None for integers and the like, which are only ever copied."""
-    scheme: Scheme | None = None
-    scales: Entry | None = None
-    tensor_scale: Entry | None = None
-    """One value, or one for each matrix."""
+    scheme: Scheme | None
+    parts: Mapping[str, Entry]
+    """The entry of each part of the scheme, in the order of `parts_of`. With no scheme there is only "data".
+
+    A part that is per array may have one value for each matrix of a stack.
+    """
+    shape_entry: Entry | None = None
+    """An entry that states `shape`, where the packed codes do not show it."""
     divides: bool = False
     """Whether block scales are divided by the tensor scale."""
     biased: bool = False
     """Whether integers are stored with half their range added, in place of two's complement."""
-    zero_points: Entry | None = None
-    stored_shape: Entry | None = None
     high_nibble_first: bool = False
     """Whether the first of two 4-bit codes is in the high half of their byte. Such storage is only read."""
     swizzled: bool = False
     """Whether the scales of the one matrix lie as `swizzle_scales` leaves them. Such storage is only read."""
+    data: Entry = field(init=False, repr=False)
     grid: Grid = field(init=False, repr=False)
     sides: tuple[int, int] = field(init=False, repr=False)
     """The rows and columns of a block."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "data", self.parts["data"])
         object.__setattr__(self, "grid", grid_of(self.shape))
         object.__setattr__(self, "sides", block_sides(self.scheme, self.grid))
 
     @property
     def entries(self) -> list[Entry]:
-        parts = (self.data, self.scales, self.tensor_scale, self.zero_points, self.stored_shape)
-        return [part for part in parts if part]
+        entries = list(self.parts.values())
+        if self.shape_entry:
+            entries.append(self.shape_entry)
+        return entries
 
     @property
-    def scale_grid(self) -> Grid:
-        (matrices, rows, columns), (block_rows, block_columns) = self.grid, self.sides
-        return Grid(matrices, -(-rows // block_rows), -(-columns // block_columns))
+    def block_grid(self) -> Grid:
+        """How many blocks lie along each axis of `grid`."""
+        return count_blocks(self.grid, self.sides)
+
+    @property
+    def has_foreign_parts(self) -> bool:
+        """Whether some part is stored in a way that is only decoded, as other tools' zero points are."""
+        assert self.scheme
+        per_block = [part for part in parts_of(self.scheme) if part.per == "block"]
+        return any(self.parts[part.name].dtype not in part.accepted_dtypes for part in per_block)
 
     @property
     def _bits(self) -> int:
         return self.format.bits if self.format else self.data.bits
 
-    @property
-    def _row_bytes(self) -> int:
-        matrices, rows, _ = self.grid
-        return self.data.nbytes // (matrices * rows)
-
     def values(self, window: Window) -> Array:
         """The window's values: as stored if they are wide or not floats, else decoded to float32."""
         matrix, rows, columns = window
         if self.data.bits < 8 and self.grid.columns * self.data.bits % 8:
-            return self._unaligned_values(window)
+            return self._values_row_by_row(window)
         if columns.start * self._bits % 8:
-            spare = columns.start % 8
-            return self.values(Window(matrix, rows, range(columns.start - spare, columns.stop)))[:, spare:]
+            # The window starts inside a byte. Every eighth value starts on one.
+            extra = columns.start % 8
+            wider = Window(matrix, rows, range(columns.start - extra, columns.stop))
+            return self.values(wider)[:, extra:]
         if self.scheme:
-            # Decoding takes the first block to be whole, so a window that starts inside one is read in two.
-            for axis, (span, side) in enumerate(zip((rows, columns), self.sides, strict=True)):
-                if 0 < (rest := -span.start % side) < len(span):
-                    parts = (span[:rest], span[rest:])
-                    halves = [Window(matrix, rows, part) if axis else Window(matrix, part, columns) for part in parts]
-                    return np.concatenate([self.values(half) for half in halves], axis)
-            return self.decoded(window, self.blocks(window))
-        data = self._data(window)
-        if self.format is None or is_standard_float(self.format):
-            return data.view(self.data.tagged_dtype)
-        return np.asarray(decode(data, self.format, packing="lsb", count=len(columns)))
+            return self._dequantized(window)
+        data = self._read_rows(self.data, self._bits, window)
+        if self.format and is_narrow(self.format):
+            return np.asarray(decode(data, self.format, packing="lsb", count=len(columns)))
+        return data.view(self.data.tagged_dtype)
 
-    def _unaligned_values(self, window: Window) -> Array:
+    def _values_row_by_row(self, window: Window) -> Array:
         """FP4 and FP6 entries are packed over the flattened tensor, so a row may start inside a byte."""
-        _, height, width = self.grid
-        flat = Storage(self.name, (self.data.size,), self.data, self.format)
-        starts = ((window.matrix * height + row) * width + window.columns.start for row in window.rows)
-        return np.concatenate([flat.values(Window(0, range(1), range(at, at + window.shape[1]))) for at in starts])
+        flat = unscaled_storage(self.name, (self.data.size,), self.data, self.format)
+        rows = []
+        for row in self._entry_rows(window):
+            start = row * self.grid.columns + window.columns.start
+            rows.append(flat.values(Window(0, range(1), range(start, start + len(window.columns)))))
+        return np.concatenate(rows)
 
-    def _data(self, window: Window) -> Array:
-        first = window.matrix * self.grid.rows + window.rows.start
-        columns = range(window.columns.start * self._bits // 8, -(-window.columns.stop * self._bits // 8))
-        return read_bytes(self.data, self._row_bytes, range(first, first + len(window.rows)), columns)
+    def _dequantized(self, window: Window) -> Array:
+        # `dequantize` takes the first block to be whole, so a window that starts inside one is cut where it ends.
+        matrix, rows, columns = window
+        rows_left = round_up(rows.start, self.sides[0]) - rows.start
+        if 0 < rows_left < len(rows):
+            above, below = Window(matrix, rows[:rows_left], columns), Window(matrix, rows[rows_left:], columns)
+            return np.concatenate([self.values(above), self.values(below)], axis=0)
+        columns_left = round_up(columns.start, self.sides[1]) - columns.start
+        if 0 < columns_left < len(columns):
+            left, right = Window(matrix, rows, columns[:columns_left]), Window(matrix, rows, columns[columns_left:])
+            return np.concatenate([self.values(left), self.values(right)], axis=1)
+        return np.asarray(dequantize(self.as_quantized(window, self.read_parts(window))))
 
-    def _touched(self, window: Window) -> tuple[range, range]:
-        """The rows and columns of a matrix's scales that the window uses."""
-        rows, columns = (
-            range(span.start // side, -(-span.stop // side)) for span, side in zip(window[1:], self.sides, strict=True)
-        )
-        return rows, columns
+    def as_quantized(self, window: Window, arrays: PartArrays) -> Quantized:
+        """A Quantized that decodes to the window's values by this storage's own arithmetic."""
+        assert self.scheme
+        scheme, arrays = self.scheme, dict(arrays)
+        if scheme.two_level:
+            # A Quantized cannot divide by its tensor scale, so that is folded into the block scales.
+            scales = decode(arrays["scales"], scheme.scale)
+            fold = np.divide if self.divides else np.multiply
+            with np.errstate(over="ignore"):  # An overflow shows as infinite weights.
+                arrays["scales"] = fold(scales, arrays.pop("tensor_scale"), out=scales)
+            scheme = scheme_with(scheme, scale=FLOAT32, two_level=False)
+        if not scheme.block:
+            for part in parts_of(scheme):
+                arrays[part.name] = arrays[part.name].reshape(part.shape(scheme, window.shape))
+        return unchecked_quantized(scheme, window.shape, arrays)
 
-    def _per_block(self, entry: Entry, window: Window) -> Array:
-        rows, columns = self._touched(window)
-        _, height, width = self.scale_grid
-        first = (window.matrix * height if entry.size > 1 else 0) + rows.start
-        return read_items(entry, width, range(first, first + len(rows)), columns)
+    def read_parts(self, window: Window) -> PartArrays:
+        assert self.scheme
+        return {part.name: self.read_part(part, window) for part in parts_of(self.scheme)}
 
-    def _toggle_bias(self, data: Array, count: int) -> Array:
-        sign_bits = np.full(count, 1 << (self._bits - 1), np.uint8)
-        return np.asarray(data ^ pack(sign_bits, self._bits))
+    def read_part(self, part: Part, window: Window) -> Array:
+        if part.per == "value":
+            return self._read_codes(part, window)
+        if part.per == "block":
+            return self._read_per_block(part, window)
+        if part.name == "tensor_scale":
+            return np.asarray(self.read_tensor_scale(window.matrix))
+        return _in_format(_read_one(self.parts[part.name], window.matrix), part.format).reshape(())
 
-    def blocks(self, window: Window) -> Blocks:
-        data = self._data(window)
+    def read_tensor_scale(self, matrix: int) -> np.float32:
+        entry = self.parts["tensor_scale"]
+        value = np.float32(_in_format(_read_one(entry, matrix), FLOAT32)[0, 0])
+        if not 0 < value < np.inf:
+            raise entry.fault(f"is {value}, and a tensor scale must be positive and finite")
+        return value
+
+    def _read_codes(self, part: Part, window: Window) -> Array:
+        codes = self._read_rows(self.parts[part.name], part.format.bits, window)
         if self.biased:
-            data = self._toggle_bias(data, len(window.columns))
+            codes = _flip_sign_bits(codes, part.format.bits, len(window.columns))
         if self.high_nibble_first:
-            data = (data << 4) | (data >> 4)
-        return Blocks(data, self.block_scales(window), self.read_tensor_scale(window.matrix))
+            codes = (codes << 4) | (codes >> 4)
+        return codes
 
-    def block_scales(self, window: Window) -> Array:
-        assert self.scheme and self.scales
+    def _read_rows(self, entry: Entry, bits: int, window: Window) -> Array:
+        """The window's bytes, of an entry that has `bits` for each value."""
+        byte_columns = range(window.columns.start * bits // 8, ceiling_divide(window.columns.stop * bits, 8))
+        return read_bytes(entry, self._row_bytes(entry), self._entry_rows(window), byte_columns)
+
+    def _row_bytes(self, entry: Entry) -> int:
+        return entry.nbytes // (self.grid.matrices * self.grid.rows)
+
+    def _entry_rows(self, window: Window) -> range:
+        """The window's rows, counted through all matrices."""
+        above = window.matrix * self.grid.rows
+        return range(above + window.rows.start, above + window.rows.stop)
+
+    def _read_per_block(self, part: Part, window: Window) -> Array:
+        entry = self.parts[part.name]
+        rows = _blocks_touched(window.rows, self.sides[0])
+        columns = _blocks_touched(window.columns, self.sides[1])
         if self.swizzled:
-            return self._unswizzled_scales(window)
-        scales = self._per_block(self.scales, window)
-        return scales if is_standard_float(self.scheme.scale) else scales.view(np.uint8)
+            return self._read_swizzled(entry, rows, columns)
+        if entry.dtype == "int32":
+            return _in_format(self._read_packed_down(entry, window.matrix, rows, columns), part.format)
+        _, height, width = self.block_grid
+        # A single value serves every matrix of a stack.
+        above = window.matrix * height if entry.size > 1 else 0
+        items = read_items(entry, width, range(above + rows.start, above + rows.stop), columns)
+        return _in_format(items, part.format)
 
-    def _unswizzled_scales(self, window: Window) -> Array:
-        """Reads each whole band of tiles that the window touches, and cuts its scales out of them."""
-        assert self.scales
-        rows, columns = self._touched(window)
-        bands = range(rows.start // TILE_ROWS, math.ceil(rows.stop / TILE_ROWS))
-        band_bytes = TILE_ROWS * swizzled_shape(*self.scale_grid[1:])[1]
-        tiles = read_bytes(self.scales, band_bytes, bands, range(band_bytes))
-        scales = unswizzle_scales(tiles, (len(bands) * TILE_ROWS, self.scale_grid.columns))
+    def _read_swizzled(self, entry: Entry, rows: range, columns: range) -> Array:
+        """Reads each whole band of tiles that the rows touch, and cuts the scales out of them."""
+        _, height, width = self.block_grid
+        _, padded_width = swizzled_shape(height, width)
+        band_bytes = TILE_ROWS * padded_width
+        bands = range(rows.start // TILE_ROWS, ceiling_divide(rows.stop, TILE_ROWS))
+        tiles = read_bytes(entry, band_bytes, bands, range(band_bytes))
+        scales = unswizzle_scales(tiles, (len(bands) * TILE_ROWS, width))
         top = rows.start % TILE_ROWS
         return np.ascontiguousarray(scales[top : top + len(rows), columns.start : columns.stop])
 
-    def read_tensor_scale(self, matrix: int) -> np.float32 | None:
-        if not self.tensor_scale:
-            return None
-        index = matrix if self.tensor_scale.size > 1 else 0
-        stored = read_items(self.tensor_scale, 1, range(index, index + 1), range(1))
-        value = np.float32((stored if stored.dtype == np.float32 else cast(stored, FLOAT32))[0, 0])
-        if not 0 < value < np.inf:
-            raise self.tensor_scale.fault(f"is {value}, and a tensor scale must be positive and finite")
-        return value
-
-    def decoded(self, window: Window, blocks: Blocks) -> Array:
-        """The float32 values of a window's blocks, by this storage's own arithmetic."""
-        return np.asarray(dequantize(self.meaning(window, blocks)))
-
-    def meaning(self, window: Window, blocks: Blocks) -> Quantized:
-        """As `decoded`, but left as a Quantized."""
-        assert self.scheme
-        scheme, scales = self.scheme, blocks.scales
-        if blocks.tensor_scale is not None:
-            scales = decode(scales, scheme.scale)
-            # A product that overflows shows as infinite weights.
-            with np.errstate(over="ignore"):
-                (np.divide if self.divides else np.multiply)(scales, blocks.tensor_scale, out=scales)
-            scheme = shared_scheme(scheme.element, scheme.block, FLOAT32)
-        per_block = {"scales": scales}
-        if self.zero_points:
-            scheme = AsymmetricScheme(scheme.element, scheme.block, scheme.scale, zero_point=FLOAT32)
-            per_block["zero_points"] = cast(self._zero_points(window), FLOAT32)
-        if not scheme.block:
-            per_block = {name: array.reshape(()) for name, array in per_block.items()}
-        return unchecked_quantized(scheme, window.shape, {"data": blocks.data, **per_block})
-
-    def _zero_points(self, window: Window) -> Array:
-        assert self.zero_points
-        if self.zero_points.dtype != "int32":
-            return self._per_block(self.zero_points, window)
-        # Packed and biased as the codes are, but down the columns. Every 32 rows start on a word.
-        rows, columns = self._touched(window)
-        groups_above, spare = divmod(rows.start, 32)
-        base = window.matrix * self.zero_points.shape[-2]
-        word_rows = range(base + groups_above * self._bits, base + math.ceil(rows.stop * self._bits / 32))
-        words = read_items(self.zero_points, self.scale_grid.columns, word_rows, columns)
-        points = unpack(np.ascontiguousarray(words.T), self._bits, count=spare + len(rows))
-        return np.asarray(points[:, spare:].T.astype(np.float32) - 2 ** (self._bits - 1))
+    def _read_packed_down(self, entry: Entry, matrix: int, rows: range, columns: range) -> Array:
+        """Integers that are packed into 32-bit words and biased as the codes are, but down the columns."""
+        bits = self._bits
+        # Every 32nd row starts on a word, so the read starts at the last such row.
+        extra = rows.start % 32
+        above = matrix * entry.shape[-2]
+        word_rows = range(above + (rows.start - extra) * bits // 32, above + ceiling_divide(rows.stop * bits, 32))
+        words = read_items(entry, self.block_grid.columns, word_rows, columns)
+        integers = unpack(np.ascontiguousarray(words.T), bits, count=extra + len(rows))
+        return np.ascontiguousarray(integers[:, extra:].T, np.float32) - np.float32(2 ** (bits - 1))
 
     def write_data(self, writer: Writer, window: Window, data: Array) -> None:
-        first_row = window.matrix * self.grid.rows + window.rows.start
-        writer.write_rows(self.data, data, self._row_bytes, first_row, window.columns.start * self._bits // 8)
+        """Write a window of an array that has no scheme."""
+        self._write_rows(writer, self.data, self._bits, window, data)
 
-    def write_blocks(self, writer: Writer, window: Window, blocks: Blocks) -> None:
+    def write_parts(self, writer: Writer, window: Window, arrays: PartArrays) -> None:
         """Write a window. What several windows share is written by the one that holds its first value."""
-        assert self.scales
-        matrix, rows, columns = window
-        self.write_data(writer, window, self._toggle_bias(blocks.data, len(columns)) if self.biased else blocks.data)
-        (top, below), (left, beside) = divmod(rows.start, self.sides[0]), divmod(columns.start, self.sides[1])
-        if not below and not beside:
-            _, height, width = self.scale_grid
-            size = blocks.scales.itemsize
-            writer.write_rows(self.scales, blocks.scales, width * size, matrix * height + top, left * size)
-        if not rows.start and not columns.start:
-            if self.tensor_scale:
-                writer.write(self.tensor_scale, np.array(blocks.tensor_scale, np.float32), 4 * matrix)
-            if self.stored_shape and not matrix:
-                writer.write(self.stored_shape, np.array(self.shape, np.int64))
+        assert self.scheme
+        starts_matrix = window.rows.start == 0 and window.columns.start == 0
+        for part in parts_of(self.scheme):
+            entry, array = self.parts[part.name], arrays[part.name]
+            if part.per == "value":
+                if self.biased:
+                    array = _flip_sign_bits(array, part.format.bits, len(window.columns))
+                self._write_rows(writer, entry, part.format.bits, window, array)
+            elif part.per == "block":
+                self._write_per_block(writer, entry, window, array)
+            elif starts_matrix:
+                writer.write(entry, array, window.matrix * array.nbytes)
+        if self.shape_entry and starts_matrix and window.matrix == 0:
+            writer.write(self.shape_entry, np.array(self.shape, self.shape_entry.dtype))
+
+    def _write_rows(self, writer: Writer, entry: Entry, bits: int, window: Window, array: Array) -> None:
+        first_row, first_byte = self._entry_rows(window).start, window.columns.start * bits // 8
+        writer.write_rows(entry, array, self._row_bytes(entry), first_row, first_byte)
+
+    def _write_per_block(self, writer: Writer, entry: Entry, window: Window, array: Array) -> None:
+        row, rows_into_block = divmod(window.rows.start, self.sides[0])
+        column, columns_into_block = divmod(window.columns.start, self.sides[1])
+        if rows_into_block == 0 and columns_into_block == 0:
+            _, height, width = self.block_grid
+            first_row = window.matrix * height + row
+            writer.write_rows(entry, array, width * array.itemsize, first_row, column * array.itemsize)
+
+
+def unscaled_storage(name: str, shape: tuple[int, ...], data: Entry, format: Format | None) -> Storage:
+    return Storage(name, shape, format, None, {"data": data})
+
+
+def scaled_storage(name: str, shape: tuple[int, ...], scheme: Scheme, parts: Mapping[str, Entry]) -> Storage:
+    return Storage(name, shape, scheme.element, scheme, parts)
 
 
 def plain(entry: Entry) -> Storage:
-    return Storage(entry.name, entry.shape, entry, entry.float_format)
+    """An entry taken as it is."""
+    return unscaled_storage(entry.name, entry.shape, entry, entry.float_format)
 
 
-def float32_scales(scales: Array, format: Format) -> Array:
-    return np.asarray(cast(scales, FLOAT32) if is_standard_float(format) else decode(scales, format))
+def to_float32(array: Array, format: Format) -> Array:
+    """The values of a part that is per block. One of a narrow format is held as codes."""
+    return np.asarray(decode(array, format) if is_narrow(format) else cast(array, FLOAT32))
+
+
+def _in_format(items: Array, format: Format) -> Array:
+    """An entry's items as a Quantized would hold a part of this format."""
+    if is_narrow(format):
+        return items.view(np.uint8)
+    if items.dtype == tagged_dtype(format.name):
+        return items
+    return np.asarray(cast(items, format))
+
+
+def _read_one(entry: Entry, matrix: int) -> Array:
+    """One matrix's value of a part that is per array. A single value serves every matrix."""
+    index = matrix if entry.size > 1 else 0
+    return read_items(entry, 1, range(index, index + 1), range(1))
+
+
+def _blocks_touched(span: range, side: int) -> range:
+    return range(span.start // side, ceiling_divide(span.stop, side))
+
+
+def _flip_sign_bits(codes: Array, bits: int, count: int) -> Array:
+    """Turns rows of `count` packed integers from two's complement to biased, or back."""
+    sign_bits = np.full(count, 1 << (bits - 1), np.uint8)
+    return np.asarray(codes ^ pack(sign_bits, bits))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from narrowcast._spec.numbers import ceiling_divide
 from narrowcast._spec.schemes import Scheme
 
 USUAL_VALUES = 1 << 19
@@ -49,11 +50,19 @@ def grid_of(shape: tuple[int, ...]) -> Grid:
 @functools.lru_cache(1024)
 def block_sides(scheme: Scheme | None, grid: Grid) -> tuple[int, int]:
     """The rows and columns that share a scale, within one matrix."""
-    rows, columns = (scheme.block or (-1, -1)) if scheme else (1, 1)
-    return (
-        max(1, min(rows, grid.rows) if rows > 0 else grid.rows),
-        max(1, min(columns, grid.columns) if columns > 0 else grid.columns),
-    )
+    if scheme is None:
+        return 1, 1
+    rows, columns = scheme.block or (-1, -1)
+    return _side_within(rows, grid.rows), _side_within(columns, grid.columns)
+
+
+def _side_within(side: int, length: int) -> int:
+    """A side of -1 is the whole axis."""
+    return max(1, length if side < 0 else min(side, length))
+
+
+def count_blocks(grid: Grid, sides: tuple[int, int]) -> Grid:
+    return Grid(grid.matrices, ceiling_divide(grid.rows, sides[0]), ceiling_divide(grid.columns, sides[1]))
 
 
 def cut(whole: range, step: int) -> Iterator[range]:
