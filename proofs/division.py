@@ -17,14 +17,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast._api.plans import ElementPlan
+from narrowcast._api.element_plans import ElementPlan
 from narrowcast._api.results import Result
 from narrowcast._arrays.numpy import NUMPY
 from narrowcast._codecs import division
 from narrowcast._ir.types import F32
 from narrowcast._ir.values import select
-from narrowcast._kernels.elements import ElementWork
-from narrowcast._kernels.tiles import Stream
+from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.elementwise.work import ElementwiseWork
 from tests.oracle import assert_same
 
 NEAR = 8
@@ -54,22 +54,21 @@ def hard_pairs(divisors, precision=24):
 
 
 @dataclass(frozen=True)
-class _Shortcut(ElementWork):
+class _Shortcut(ElementwiseWork):
     """The quotients, and zero where the library would not take the shortcut."""
 
-    streams = (Stream("dividends", 32), Stream("divisors", 32), Stream("quotients", 32))
+    walked = (Buffer("dividends", 32), Buffer("divisors", 32), Buffer("result", 32))
 
-    def step_effects(self, step, target):
-        dividends, divisors = (step.load(stream).bitcast(F32) for stream in self.streams[:2])
+    def step_effects(self, step):
+        dividends, divisors = (step.load(buffer).bitcast(F32) for buffer in self.walked[:2])
         outside = division.outside_shortcut(dividends.raw & 0x7FFFFFFF, divisors)
-        return [step.store(self.streams[2], select(outside, 0, division.divide_by_shortcut(dividends, divisors).raw))]
+        return [step.store(self.walked[2], select(outside, 0, division.divide_by_shortcut(dividends, divisors).raw))]
 
 
 def by_shortcut(dividends, divisors):
     result = Result(NUMPY, dividends.shape, dividends.dtype)
-    quotients = result.allocate()
-    ElementPlan(_Shortcut(), dividends.shape, result, None).run((dividends, divisors, quotients), ())
-    return quotients
+    plan = ElementPlan(_Shortcut(), dividends.shape, result, None)
+    return plan.execute({"dividends": dividends, "divisors": divisors}, None, None)
 
 
 def check(divisors):

@@ -11,9 +11,10 @@ from proofs.versions import requirements
 
 PROCESSORS = {"aarch64": "cortex-a72", "sse4.2": "Nehalem", "avx2": "Haswell-noTSX"}
 _DESCRIBE = """
+from narrowcast._backends.device import HOST
 from narrowcast._backends.selection import select_backend
-processor = select_backend("cpu", None).processor
-print(processor.triple, processor.name, "with the byte shuffle", processor.byte_shuffle[2])
+processor = select_backend("cpu", HOST).processor
+print(processor.triple, processor.name, "with the byte shuffle", processor.byte_shuffle.intrinsic)
 """
 
 

@@ -21,7 +21,7 @@ def _kernels(target, pattern):
         if pattern not in name:
             continue
         lines = []
-        for number, launch in enumerate(launches(backend.machine, call), 1):
+        for number, launch in enumerate(launches(backend.schedule, call), 1):
             lines.append(f"{launch.items} items, geometry {tuple(launch.geometry)}\n")
             try:
                 yield f"{name}.{number}.source", backend.source(backend.lowered(launch.work, launch.tiling))

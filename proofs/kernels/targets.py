@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from narrowcast._backends.cpu.backend import CpuBackend
 from narrowcast._backends.cpu.compiler import assembly, named_processor
-from narrowcast._backends.cuda.backend import cuda_machine
 from narrowcast._backends.cuda.compiler import compile_source, kernel_source
 from narrowcast._backends.webgpu.backend import WebGpuBackend
-from tests.backends.recording import Recorder
+from tests.backends.recording import Recorder, cuda_schedule
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -41,7 +40,7 @@ class _CudaWithoutDriver(Recorder):
 
 def _cuda(architecture, native=True):
     return Target(
-        lambda: _CudaWithoutDriver(cuda_machine(architecture, native)),
+        lambda: _CudaWithoutDriver(cuda_schedule(architecture, native)),
         lambda source: compile_source(source, architecture, "PTX"),
     )
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from narrowcast import _hooks
 from narrowcast._errors import BackendError, CheckpointError, RangeError
 from narrowcast._settings import get_num_threads, set_num_threads
 from narrowcast._spec.formats import FORMATS, FloatFormat, Format, IntFormat, get_format
@@ -73,6 +74,16 @@ _MODULES = {
     "_export": ("emit",),
 }
 _LOADED_ON_USE = {name: module for module, names in _MODULES.items() for name in names}
+
+
+def _torch_routing() -> Any:
+    # An import statement, because `torch.compile` may be the first to come here, and it cannot read `importlib`.
+    from narrowcast._torch import routing
+
+    return routing
+
+
+_hooks.torch_routing = _torch_routing
 
 if not TYPE_CHECKING:
 

@@ -19,7 +19,7 @@ on_reload: list[Callable[[], object]] = []
 
 class _ThreadSettings(threading.local):
     alone = False
-    """Set by a thread that is already one of a team, so that its calls ask no others for help."""
+    """Set by a thread that is already one of several at work, so that its calls ask no others for help."""
 
 
 this_thread = _ThreadSettings()

@@ -1,11 +1,12 @@
 """The CUDA back end's own source, run on the host with each PTX instruction modelled.
 
-It shows that lanes, words, teams and tails are wired rightly for architectures that are not at hand. It cannot show
-that a GPU does what the model does.
+It shows that lanes, words, thread groups and tails are wired rightly for architectures that are not at hand. It
+cannot show that a GPU does what the model does.
 """
 
 import ctypes
 import functools
+import math
 import re
 import struct
 import subprocess
@@ -14,8 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from narrowcast._backends.base import Backend
-from narrowcast._backends.cuda.backend import cuda_machine
-from narrowcast._backends.cuda.compiler import block_size, kernel_source
+from narrowcast._backends.cuda.compiler import kernel_source, threads_per_thread_block
+from narrowcast._backends.cuda.schedule import CudaSchedule
+from narrowcast._backends.cuda.target import cuda_target
 
 _HEADER = Path(__file__).with_name("cuda_model.hpp")
 _ASSEMBLY = re.compile(r'asm\("(.*?)" : "=\w"\((\w+)\) : (.*)\);')
@@ -62,7 +64,7 @@ def _modelled(assembly):
 class ModelledCuda(Backend):
     def source(self, kernel):
         source = _ASSEMBLY.sub(_modelled, kernel_source(kernel))
-        return source + _LAUNCHER.format(name=kernel.name, meets=int("= team_maximum(" in source))
+        return source + _LAUNCHER.format(name=kernel.name, meets=int("= thread_group_maximum(" in source))
 
     def compile(self, kernel):
         # A GPU faults on a misaligned access, and a shift past the width differs between the two machines.
@@ -75,18 +77,20 @@ class ModelledCuda(Backend):
             return ctypes.CDLL(str(library)).launch
 
     def prepare(self, launch, memory):
-        threads = block_size(launch.tiling.team)
+        threads = threads_per_thread_block(launch.tiling.thread_group)
 
-        def run(arrays, numbers):
-            addresses = [memory.address(array) for array in arrays]
+        def run(operands):
+            numbers = [operands[name] for name in launch.work.numbers]
+            addresses = [memory.address(operands[name]) for name in launch.work.buffers]
             regular = launch.tiling.regular and all(address % 16 == 0 for address in addresses)
             fields = (launch.items, *addresses, *launch.geometry, *numbers)
             start = self.program(launch.work, replace(launch.tiling, regular=regular))
-            start(struct.pack(f"{len(fields)}Q", *fields), -(-launch.items * launch.tiling.team // threads), threads)
+            thread_blocks = math.ceil(launch.items * launch.tiling.thread_group / threads)
+            start(struct.pack(f"{len(fields)}Q", *fields), thread_blocks, threads)
 
         return run
 
 
 @functools.cache
 def modelled_cuda(architecture):
-    return ModelledCuda(cuda_machine(architecture))
+    return ModelledCuda(CudaSchedule(cuda_target(architecture)))

@@ -9,6 +9,7 @@ import pytest
 import narrowcast as nc
 from narrowcast._backends.cpu.compiler import assembly, named_processor
 from narrowcast._backends.cpu.printer import LlvmPrinter
+from narrowcast._backends.cpu.schedule import CpuSchedule
 from tests.backends.recording import lowered_kernels
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -28,7 +29,7 @@ def test_bfloat16_stays_in_short_lanes(triple, name, subtraction, lookup):
     processor = named_processor(triple, name)
 
     def compiled(call):
-        (kernel,) = lowered_kernels(processor.machine, call)
+        (kernel,) = lowered_kernels(CpuSchedule(processor), call)
         return assembly(LlvmPrinter(kernel, processor).module("kernel"), processor)
 
     assert re.search(subtraction, compiled(lambda: nc.encode(np.zeros(4096, ml_dtypes.bfloat16), "e4m3")))

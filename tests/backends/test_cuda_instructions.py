@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast._backends.cuda.backend import cuda_machine
 from narrowcast._backends.cuda.compiler import compile_source, kernel_source
-from tests.backends.recording import lowered_kernels
+from tests.backends.recording import cuda_schedule, lowered_kernels
 
 pytest.importorskip("cuda.bindings")
 
@@ -38,7 +37,7 @@ CASES = {
 
 
 def ptx(call, architecture, native=True):
-    sources = [kernel_source(kernel) for kernel in lowered_kernels(cuda_machine(architecture, native), call)]
+    sources = [kernel_source(kernel) for kernel in lowered_kernels(cuda_schedule(architecture, native), call)]
     # Given a real architecture, NVRTC assembles too, so an instruction that it lacks is an error.
     return "".join(compile_source(source, architecture, "PTX").decode() for source in sources)
 

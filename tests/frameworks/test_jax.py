@@ -38,8 +38,9 @@ def arrays(request, monkeypatch):
     device = jax.devices("cpu")[0]
     if request.param != "cpu":
         from narrowcast._arrays import jax as adapter
+        from narrowcast._backends.device import HOST
 
-        library = adapter.DeviceLibrary(device, None)
+        library = adapter.DeviceLibrary(device, HOST)
         monkeypatch.setattr(adapter, "_library", lambda device: library)
     return Jax(device)
 

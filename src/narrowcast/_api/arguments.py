@@ -1,6 +1,7 @@
 """Checks of the types and options that several calls share."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
 
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library
@@ -9,6 +10,7 @@ from narrowcast._kernels.operands import Scalar, ValueType
 from narrowcast._spec.dtypes import PAIRED_FLOAT4, dtype_name
 from narrowcast._spec.formats import (
     E8M0,
+    FLOAT64,
     FORMATS,
     Format,
     FormatLike,
@@ -16,10 +18,14 @@ from narrowcast._spec.formats import (
     default_overflow,
     get_format,
     has_nan,
+    is_narrow,
     is_standard_float,
 )
 from narrowcast._spec.numbers import checked_integer
 from narrowcast._spec.rounding import OVERFLOWS, ROUNDINGS
+
+ArrayLike: TypeAlias = Annotated[Any, "array"]
+"""An array of any library, a list or a number. An operator's schema follows from such annotations."""
 
 _VALUE_TYPES: dict[str, ValueType] = {
     **FORMATS,
@@ -40,16 +46,32 @@ def value_type(dtype: Any) -> ValueType:
     return _VALUE_TYPES[name]
 
 
-def named_format(name: str, format: FormatLike, wide: bool | None = None) -> Format:
-    """The argument `name` as a record, which must be wide or narrow if `wide` says so."""
+def any_format(name: str, format: FormatLike) -> Format:
+    """The argument `name` as a record."""
     try:
-        record = get_format(format)
+        return get_format(format)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
-    if wide is not None and is_standard_float(record) != wide:
-        accepted = "float16, bfloat16, float32 or float64" if wide else "a format of 8 bits or fewer"
+
+
+def narrow_format(name: str, format: FormatLike) -> Format:
+    return _format_that(is_narrow, "a format of 8 bits or fewer", name, format)
+
+
+def standard_float(name: str, format: FormatLike) -> Format:
+    return _format_that(is_standard_float, "float16, bfloat16, float32 or float64", name, format)
+
+
+def _format_that(suits: Callable[[Format], bool], accepted: str, name: str, format: FormatLike) -> Format:
+    record = any_format(name, format)
+    if not suits(record):
         raise ValueError(f"{name} must be {accepted}, not {record.name}; cast converts between any two dtypes")
     return record
+
+
+def own_format(type: ValueType) -> Format:
+    """The format of a result that keeps its input's dtype. Bools and long integers count as float64."""
+    return type if isinstance(type, Format) else FLOAT64
 
 
 def result_dtype(library: Library, format: Format) -> Any:
@@ -80,7 +102,7 @@ def checked_overflow(overflow: str | None, format: Format) -> str:
 
 
 def checked_rounding(rounding: Any, format: Format) -> tuple[str, Scalar | None]:
-    """The mode's name, and the seed if it has one. `rounding` has been through `Scalars.rounding`."""
+    """The mode's name, and the seed if it has one. A Stochastic has been through `bind_seed`."""
     if isinstance(rounding, Scalar):
         return "stochastic", rounding
     if rounding is None:

@@ -1,5 +1,4 @@
-"""Chooses each call's way: to its torch operator, if torch must trace it or record its gradient; straight to its
-launch, if it has no operand but one array; or else through its own body.
+"""The door of every public call. It sends the call to `_torch` if torch must trace it or record its gradient.
 
 `torch.compile` reads this code, so the way to the operator must stay plain Python that writes to no cache.
 """
@@ -8,80 +7,73 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from narrowcast import _settings
-from narrowcast._api.plans import ElementPlan
-from narrowcast._arrays.adoption import adapter_name, adopt
-from narrowcast._arrays.library import Adopter, Library, Shape
+from narrowcast import _hooks
+from narrowcast._arrays.adoption import adapter_name
 
-_Call = TypeVar("_Call", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _ABSENT = object()
-_SETTLED = frozenset({"dtype", "format", "source", "target", "packing", "source_packing", "backend"})
-"""Options that leave nothing to do between a plan and its launch."""
+
+Direct: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Does a call's work, unseen by torch. It takes the first argument, the other positional ones, and the keywords."""
+
+
+class Call(NamedTuple):
+    signature: inspect.Signature
+    direct: Direct
+    passes_gradient: bool
+    """Whether the result's gradient goes straight through to the first argument."""
+
+
+CALLS: dict[str, Call] = {}
+"""By name. `_torch` makes an operator of each."""
 
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is reading this, rather than Python running it."""
-    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
+    compiler = sys.modules.get("torch.compiler")
+    # While torch is still being imported, the module may lack the function.
+    return bool(getattr(compiler, "is_dynamo_compiling", bool)())
 
 
 class _Tests(dict[type, Callable[[Any], bool] | None]):
     """For each type of first argument, the test of whether torch must see the call. None if it never must."""
 
     def __missing__(self, kind: type) -> Callable[[Any], bool] | None:
-        if adapter_name(kind) == "torch":
-            from narrowcast._torch.routing import watcher
-
-            return self.setdefault(kind, watcher(kind))
-        return self.setdefault(kind, None)
+        test = _hooks.torch_routing().watcher(kind) if adapter_name(kind) == "torch" else None
+        return self.setdefault(kind, test)
 
 
 is_watched = _Tests()
 
 
-def _shortcut(direct: Callable[..., Any], plan: Callable[..., ElementPlan]) -> Callable[..., ElementPlan]:
-    """`plan`, cached on the arguments just as the caller wrote them. It names its parameters as `direct` does."""
+def public_function(declared: Callable[..., Any], call: Call) -> Callable[..., Any]:
+    """What users call. It has the name and the docstring of `declared`."""
+    name, direct = declared.__name__, call.direct
+    first_name = next(iter(call.signature.parameters))
+    CALLS[name] = call
 
-    @functools.lru_cache(maxsize=2048)
-    def find(library: Library, held: Any, shape: Shape, /, *arguments: Any, **options: Any) -> ElementPlan:
-        bound = inspect.signature(direct).bind(None, *arguments, **options)
-        bound.apply_defaults()
-        names = list(inspect.signature(plan).parameters)[3:]
-        return plan(library, held, shape, *map(bound.arguments.get, names))
+    @functools.wraps(declared)
+    def function(first: Any = _ABSENT, /, *arguments: Any, **options: Any) -> Any:
+        if first is _ABSENT:
+            if first_name not in options:
+                # Python words the TypeError.
+                return declared(**options)
+            first = options.pop(first_name)
+        if is_compiling() or ((test := is_watched[type(first)]) and test(first)):
+            return _hooks.torch_routing().route(name, first, arguments, options)
+        return direct(first, arguments, options)
 
-    _settings.on_reload.append(find.cache_clear)
-    return find
+    function.__signature__ = call.signature  # type: ignore[attr-defined]
+    function.__annotations__ = declared.__annotations__ | {"return": call.signature.return_annotation}
+    return function
 
 
-def dispatched(plan: Callable[..., ElementPlan] | None = None, adopt: Adopter = adopt) -> Callable[[_Call], _Call]:
-    """With the call's `plan`, and the way that it adopts its array, a small call takes a fifth less time."""
+def dispatched(body: _Function) -> _Function:
+    """Makes a public call of a function that does its own work. Most calls are `planned` instead."""
 
-    def decorate(direct: _Call) -> _Call:
-        first_name, shortcut = direct.__code__.co_varnames[0], plan and _shortcut(direct, plan)
+    def direct(first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return body(first, *arguments, **options)
 
-        @functools.wraps(direct)
-        def call(first: Any = _ABSENT, /, *arguments: Any, **options: Any) -> Any:
-            if first is _ABSENT:
-                if first_name not in options:
-                    return direct(**options)
-                first = options.pop(first_name)
-            if is_compiling() or ((test := is_watched[type(first)]) and test(first)):
-                from narrowcast._torch.routing import route
-
-                return route(direct, first, arguments, options)
-            if shortcut and (not options or _SETTLED.issuperset(options)):
-                library, source = adopt(first)
-                try:
-                    found = shortcut(library, source.dtype, source.shape, *arguments, **options)
-                except TypeError:
-                    pass  # The body says what is wrong.
-                else:
-                    result = found.result.allocate()
-                    found.run((source, result), ())
-                    return library.deliver(result)
-            return direct(first, *arguments, **options)
-
-        return cast(_Call, call)
-
-    return decorate
+    return cast(_Function, public_function(body, Call(inspect.signature(body), direct, passes_gradient=False)))

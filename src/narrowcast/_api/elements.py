@@ -1,167 +1,192 @@
-"""Element conversion. Each call is one fused kernel."""
+"""Element conversion. Each call is one fused kernel.
+
+The functions here make plans, and `planned` turns them into the calls that users see.
+"""
 
 from typing import Any
 
-from narrowcast._api import element_plans as plans
-from narrowcast._api.arguments import same_library
+from narrowcast._api.arguments import (
+    ArrayLike,
+    any_format,
+    checked_overflow,
+    checked_rounding,
+    narrow_format,
+    one_of,
+    own_format,
+    same_library,
+    standard_float,
+    value_type,
+)
+from narrowcast._api.code_arrays import result_codes, source_codes
 from narrowcast._api.dispatch import dispatched
-from narrowcast._api.plans import ElementPlan
-from narrowcast._api.range_errors import run_checked
-from narrowcast._api.scalars import Scalars
-from narrowcast._arrays.adoption import adopt, adopt_codes
-from narrowcast._arrays.library import Array
-from narrowcast._spec.formats import FormatLike
+from narrowcast._api.element_plans import ElementPlan
+from narrowcast._api.plans import ArrayType, Plan, cached, planned
+from narrowcast._api.range_errors import RaisingPlan
+from narrowcast._api.results import Result, result_of
+from narrowcast._api.scalars import ScaleLike
+from narrowcast._arrays.adoption import adopt_codes
+from narrowcast._arrays.library import Array, Library, Shape
+from narrowcast._codecs.packing import PACKINGS
+from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.elementwise.codes import Compare, Repack
+from narrowcast._kernels.elementwise.convert import Convert
+from narrowcast._kernels.operands import ValueType
+from narrowcast._spec.formats import UINT8, Format, FormatLike
+from narrowcast._spec.numbers import checked_integer
 from narrowcast._spec.rounding import Rounding
 
 
-def _run(
-    plan: ElementPlan,
-    given: Any,
-    source: Array,
-    scalars: Scalars,
-    overflow: str | None,
-    out: Array,
-    in_place: bool = False,
-) -> Array:
-    result = plan.result.allocate() if out is None else plan.result.checked(out, [given, *scalars.arrays], in_place)
-    if overflow == "raise":
-        run_checked(plan, source, result, scalars)
-    else:
-        plan.run((source, result, *scalars.arrays), scalars.numbers)
-    return scalars.library.deliver(result)
+def _values(x: ArrayType) -> tuple[Buffer, ValueType]:
+    type = value_type(x.dtype)
+    return Buffer("source", type.bits), type
 
 
-@dispatched(plans.plan_cast)
+def _convert(
+    source: Buffer, type: ValueType, result: Buffer, format: Format, rounding: Any, overflow: Any, **rest: Any
+) -> Convert:
+    mode, seed = checked_rounding(rounding, format)
+    return Convert(source, type, result, format, mode, checked_overflow(overflow, format), seed=seed, **rest)
+
+
+def _plan(work: Convert, shape: Shape, result: Result, backend: str | None, in_place: bool = False) -> ElementPlan:
+    kind = RaisingPlan if work.overflow == "raise" else ElementPlan
+    return kind(work, shape, result, backend, in_place)
+
+
+@planned(passes_gradient=True)
 def cast(
-    x: Any,
+    x: ArrayLike,
     dtype: FormatLike,
     *,
     rounding: Rounding = None,
     overflow: str | None = None,
     out: Array = None,
     backend: str | None = None,
-) -> Array:
+) -> Plan[Array]:
     """Convert an array to another dtype, rounding once.
 
     Unlike `astype`, a narrow target saturates by default, integers round to nearest, and E8M0 rounds up.
     """
-    library, source = adopt(x)
-    scalars = Scalars(library)
-    plan = plans.plan_cast(library, source.dtype, source.shape, dtype, scalars.rounding(rounding), overflow, backend)
-    return _run(plan, x, source, scalars, overflow, out)
+    format = any_format("dtype", dtype)
+    work = _convert(*_values(x), Buffer("result", format.bits), format, rounding, overflow)
+    return _plan(work, x.shape, result_of(x.library, x.shape, format), backend)
 
 
-@dispatched(plans.plan_encode)
+@planned()
 def encode(
-    x: Any,
+    x: ArrayLike,
     format: FormatLike,
     *,
     packing: str | None = None,
-    scale: Any = None,
+    scale: ScaleLike = None,
     rounding: Rounding = None,
     overflow: str | None = None,
     out: Array = None,
     backend: str | None = None,
-) -> Array:
+) -> Plan[Array]:
     """The uint8 codes of `x / scale` in a narrow format: one to a byte, or packed along the last axis."""
-    library, source = adopt(x)
-    scalars = Scalars(library)
-    divisor = scalars.scale("scale", scale)
-    plan = plans.plan_encode(
-        library, source.dtype, source.shape, format, packing, divisor, scalars.rounding(rounding), overflow, backend
-    )
-    return _run(plan, x, source, scalars, overflow, out)
+    format = narrow_format("format", format)
+    result = result_codes(x.shape, format.bits, packing)
+    work = _convert(*_values(x), result.buffer, format, rounding, overflow, scale=scale)
+    return _plan(work, x.shape, result_of(x.library, result.shape, UINT8), backend)
 
 
-@dispatched(plans.plan_decode, adopt_codes)
+@planned(adopt_codes)
 def decode(
-    codes: Any,
+    codes: ArrayLike,
     format: FormatLike,
     *,
     dtype: FormatLike = "float32",
     packing: str | None = None,
     count: int | None = None,
-    scale: Any = None,
+    scale: ScaleLike = None,
     overflow: str | None = None,
     out: Array = None,
     backend: str | None = None,
-) -> Array:
+) -> Plan[Array]:
     """The values of a narrow format's codes, times `scale`, in a wide `dtype`.
 
     `count` is the number of values in each packed row. By default it is as many as fit.
     """
-    library, source = adopt_codes(codes)
-    scalars = Scalars(library)
-    factor = scalars.scale("scale", scale)
-    plan = plans.plan_decode(
-        library, source.dtype, source.shape, format, dtype, packing, count, factor, overflow, backend
-    )
-    return _run(plan, codes, source, scalars, overflow, out)
+    format, wide = narrow_format("format", format), standard_float("dtype", dtype)
+    source, shape = source_codes(codes, format, packing, count)
+    work = _convert(source, format, Buffer("result", wide.bits), wide, None, overflow, source_scale=scale)
+    return _plan(work, shape, result_of(codes.library, shape, wide), backend)
 
 
-@dispatched(plans.plan_transcode, adopt_codes)
+@planned(adopt_codes)
 def transcode(
-    codes: Any,
+    codes: ArrayLike,
     source: FormatLike,
     target: FormatLike,
     *,
     source_packing: str | None = None,
     count: int | None = None,
-    source_scale: Any = None,
+    source_scale: ScaleLike = None,
     packing: str | None = None,
-    scale: Any = None,
+    scale: ScaleLike = None,
     rounding: Rounding = None,
     overflow: str | None = None,
     out: Array = None,
     backend: str | None = None,
-) -> Array:
+) -> Plan[Array]:
     """`decode` to float32 and then `encode`, in one pass."""
-    library, array = adopt_codes(codes)
-    scalars = Scalars(library)
-    factor, divisor = scalars.scale("source_scale", source_scale), scalars.scale("scale", scale)
-    plan = plans.plan_transcode(
-        library,
-        array.dtype,
-        array.shape,
-        source,
-        target,
-        source_packing,
-        count,
-        factor,
-        packing,
-        divisor,
-        scalars.rounding(rounding),
-        overflow,
-        backend,
-    )
-    return _run(plan, codes, array, scalars, overflow, out)
+    source, target = narrow_format("source", source), narrow_format("target", target)
+    buffer, shape = source_codes(codes, source, source_packing, count, "source_packing")
+    result = result_codes(shape, target.bits, packing)
+    work = _convert(buffer, source, result.buffer, target, rounding, overflow, source_scale=source_scale, scale=scale)
+    return _plan(work, shape, result_of(codes.library, result.shape, UINT8), backend)
 
 
-@dispatched(plans.plan_round)
+@planned(passes_gradient=True)
 def round(
-    x: Any,
+    x: ArrayLike,
     format: FormatLike,
     *,
-    scale: Any = None,
+    scale: ScaleLike = None,
     rounding: Rounding = None,
     overflow: str | None = None,
     out: Array = None,
     backend: str | None = None,
-) -> Array:
+) -> Plan[Array]:
     """`encode` and then `decode` into the dtype of `x`, in one pass. The format may be wide, and `out` may be `x`."""
-    library, source = adopt(x)
-    scalars = Scalars(library)
-    divisor = scalars.scale("scale", scale)
-    plan = plans.plan_round(
-        library, source.dtype, source.shape, format, divisor, scalars.rounding(rounding), overflow, backend
-    )
-    return _run(plan, x, source, scalars, overflow, out, in_place=True)
+    source, type = _values(x)
+    format, own = any_format("format", format), own_format(type)
+    work = _convert(source, type, Buffer("result", own.bits), format, rounding, overflow, scale=scale, back_to=own)
+    return _plan(work, x.shape, result_of(x.library, x.shape, own), backend, in_place=True)
 
 
-@dispatched()
+@planned(adopt_codes)
+def pack(
+    codes: ArrayLike, bits: int, packing: str = "lsb", *, out: Array = None, backend: str | None = None
+) -> Plan[Array]:
+    """Pack the low `bits` bits of each byte along the last axis. Each row is padded with zero bits."""
+    bits = checked_integer("bits", bits, 1, 8)
+    source, shape = source_codes(codes, bits, None, None)
+    result = result_codes(shape, bits, one_of("packing", packing, PACKINGS))
+    return ElementPlan(Repack(source, result.buffer), shape, result_of(codes.library, result.shape, UINT8), backend)
+
+
+@planned(adopt_codes)
+def unpack(
+    packed: ArrayLike,
+    bits: int,
+    packing: str = "lsb",
+    *,
+    count: int | None = None,
+    out: Array = None,
+    backend: str | None = None,
+) -> Plan[Array]:
+    """The reverse of `pack`: `count` codes from each row, one to a byte."""
+    bits = checked_integer("bits", bits, 1, 8)
+    source, shape = source_codes(packed, bits, one_of("packing", packing, PACKINGS), count)
+    return ElementPlan(Repack(source, Buffer("result", bits)), shape, result_of(packed.library, shape, UINT8), backend)
+
+
+@dispatched
 def codes_equal(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     format: FormatLike,
     *,
     packing: str | None = None,
@@ -172,33 +197,25 @@ def codes_equal(
     """One bool for each pair of codes: by value (+0 equals -0, NaN equals nothing), or by code if `bitwise`."""
     library, left = adopt_codes(a)
     right = same_library("b", b if hasattr(b, "dtype") else adopt_codes(b)[1], library, "a")
-    plan = plans.plan_codes_equal(
-        library, (left.dtype, right.dtype), (left.shape, right.shape), format, packing, count, bitwise, backend
-    )
-    result = plan.result.allocate()
-    plan.run((left, right, result), ())
-    return library.deliver(result)
+    types = (left.dtype, left.shape), (right.dtype, right.shape)
+    plan = _plan_comparison(library, types, format, packing, count, bitwise, backend)
+    return plan.execute({"left": left, "right": right}, a, None)
 
 
-@dispatched()
-def pack(codes: Any, bits: int, packing: str = "lsb", *, out: Array = None, backend: str | None = None) -> Array:
-    """Pack the low `bits` bits of each byte along the last axis. Each row is padded with zero bits."""
-    library, source = adopt_codes(codes)
-    plan = plans.plan_pack(library, source.dtype, source.shape, bits, packing, backend)
-    return _run(plan, codes, source, Scalars(library), None, out)
-
-
-@dispatched()
-def unpack(
-    packed: Any,
-    bits: int,
-    packing: str = "lsb",
-    *,
-    count: int | None = None,
-    out: Array = None,
-    backend: str | None = None,
-) -> Array:
-    """The reverse of `pack`: `count` codes from each row, one to a byte."""
-    library, source = adopt_codes(packed)
-    plan = plans.plan_unpack(library, source.dtype, source.shape, bits, packing, count, backend)
-    return _run(plan, packed, source, Scalars(library), None, out)
+@cached
+def _plan_comparison(
+    library: Library,
+    types: tuple[tuple[Any, Shape], ...],
+    format: FormatLike,
+    packing: Any,
+    count: Any,
+    bitwise: Any,
+    backend: Any,
+) -> ElementPlan:
+    format = narrow_format("format", format)
+    a, b = (ArrayType(library, dtype, tuple(shape)) for dtype, shape in types)
+    left, right = (source_codes(array, format, packing, count) for array in (a, b))
+    if left.shape != right.shape:
+        raise ValueError(f"a and b must have equal shapes, not {a.shape} and {b.shape}")
+    work = Compare(left.buffer._replace(name="left"), right.buffer._replace(name="right"), None if bitwise else format)
+    return ElementPlan(work, left.shape, Result(library, left.shape, library.dtype("bool")), backend)

@@ -1,62 +1,127 @@
-"""A plan is a call with everything settled but the arrays. Plans are cached on the raw arguments, so that a repeated
-call costs little more than its allocation and its launch.
+"""A plan is a call with everything settled but its operands: the arrays, and the values of its scales and seed.
+
+Plans are cached on the raw arguments, so that a repeated call costs little more than its allocation and its launch.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast, get_args
 
 from narrowcast import _settings
 from narrowcast._api.arguments import one_of
-from narrowcast._api.results import Result
-from narrowcast._arrays.library import Array, Library, Shape
-from narrowcast._backends.base import Backend, Run
+from narrowcast._api.dispatch import Call, public_function
+from narrowcast._api.scalars import SCALE_RANGES, bind_scale, bind_seed
+from narrowcast._arrays.adoption import adopt
+from narrowcast._arrays.library import Adopter, Array, Library, Shape
+from narrowcast._backends.base import Backend, Operands, Run
 from narrowcast._backends.selection import BACKENDS, select_backend
-from narrowcast._kernels.elements import ElementWork
-from narrowcast._kernels.planning import plan_elements
 from narrowcast._kernels.work import Launch
+from narrowcast._spec.rounding import Stochastic
 from narrowcast._spec.schemes import format_names
 
-_Arguments = ParamSpec("_Arguments")
-_Plan = TypeVar("_Plan")
+_Parameters = ParamSpec("_Parameters")
+_Made = TypeVar("_Made")
+_Result = TypeVar("_Result")
+_CACHED_PLANS = 2048
 
 
-def planner(make: Callable[_Arguments, _Plan]) -> Callable[_Arguments, _Plan]:
-    uncached = cast(Callable[..., _Plan], make)
+class ArrayType(NamedTuple):
+    """What a plan knows of an array."""
 
-    @functools.lru_cache(maxsize=2048, typed=True)
-    def by_equality(*arguments: Any) -> tuple[_Plan, list[tuple[int, Any]]]:
+    library: Library
+    dtype: Any
+    shape: Shape
+
+
+class Plan(ABC, Generic[_Result]):
+    @abstractmethod
+    def execute(self, operands: dict[str, Any], given: Any, out: Array) -> _Result:
+        """`operands` has the input as "source", and the scalars. `given` is the input as the caller holds it."""
+
+
+def cached(make: Callable[_Parameters, _Made]) -> Callable[_Parameters, _Made]:
+    """Like `lru_cache`, but it tells apart formats that differ only in name, and lets unhashable arguments through."""
+    uncached = cast(Callable[..., _Made], make)
+
+    @functools.lru_cache(_CACHED_PLANS, typed=True)
+    def by_equality(*arguments: Any, **options: Any) -> tuple[_Made, list[tuple[int, Any]]]:
         """The plan, and the formats and schemes from which it took its names, each with its position."""
-        records = [(position, argument) for position, argument in enumerate(arguments) if format_names([argument])]
-        return uncached(*arguments), records
+        given = enumerate((*arguments, *options.values()))
+        records = [(position, argument) for position, argument in given if format_names([argument])]
+        return uncached(*arguments, **options), records
 
-    @functools.lru_cache(maxsize=2048, typed=True)
-    def by_names(names: tuple[str, ...], *arguments: Any) -> _Plan:
-        return uncached(*arguments)
+    @functools.lru_cache(_CACHED_PLANS, typed=True)
+    def by_names(names: tuple[str, ...], /, *arguments: Any, **options: Any) -> _Made:
+        return uncached(*arguments, **options)
 
     _settings.on_reload += [by_equality.cache_clear, by_names.cache_clear]
 
-    @functools.wraps(make, updated=())
-    def plan(*arguments: Any) -> _Plan:
+    def find(*arguments: Any, **options: Any) -> _Made:
         try:
-            found, records = by_equality(*arguments)
+            found, records = by_equality(*arguments, **options)
             for position, record in records:
+                given = (*arguments, *options.values())
                 # An equal record may have other names. Most calls pass the same object, and need not look.
-                if arguments[position] is not record:
-                    return by_names(format_names(arguments), *arguments)
+                if given[position] is not record:
+                    return by_names(format_names(given), *arguments, **options)
             return found
         except TypeError:
             pass
         # Perhaps an argument had no hash. The checks say what is wrong with it.
-        return uncached(*arguments)
+        return uncached(*arguments, **options)
 
-    return cast(Callable[_Arguments, _Plan], plan)
+    return cast(Callable[_Parameters, _Made], find)
+
+
+def planned(
+    adopt: Adopter = adopt, passes_gradient: bool = False
+) -> Callable[[Callable[_Parameters, Plan[_Result]]], Callable[_Parameters, _Result]]:
+    """Makes a public call of the function that plans it. That function's signature and docstring are the call's.
+
+    It runs only when its plan is not cached, and never sees an operand. Its first argument arrives as an `ArrayType`,
+    and a scale or a `Stochastic` as a `Scalar`. `out` goes straight to the plan's `execute`.
+    """
+
+    def decorate(make_plan: Callable[..., Plan[_Result]]) -> Callable[..., _Result]:
+        signature = inspect.signature(make_plan)
+        scales = {
+            name: SCALE_RANGES[parameter.annotation]
+            for name, parameter in signature.parameters.items()
+            if parameter.annotation in SCALE_RANGES
+        }
+        takes_out, takes_rounding = "out" in signature.parameters, "rounding" in signature.parameters
+
+        @cached
+        def find(library: Library, dtype: Any, shape: Shape, /, *arguments: Any, **options: Any) -> Plan[_Result]:
+            return make_plan(ArrayType(library, dtype, tuple(shape)), *arguments, **options)
+
+        def direct(first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> _Result:
+            library, source = adopt(first)
+            operands, out = {"source": source}, None
+            if options:
+                options = options.copy()
+                if takes_out:
+                    out = options.pop("out", None)
+                for name in scales:
+                    if (value := options.get(name)) is not None:
+                        options[name] = bind_scale(name, value, scales[name], library, operands)
+                if takes_rounding and type(options.get("rounding")) is Stochastic:
+                    options["rounding"] = bind_seed(options["rounding"], library, operands)
+            return find(library, source.dtype, source.shape, *arguments, **options).execute(operands, first, out)
+
+        (result_type,) = get_args(signature.return_annotation)
+        call = Call(signature.replace(return_annotation=result_type), direct, passes_gradient)
+        return public_function(make_plan, call)
+
+    return decorate
 
 
 def backend_for(library: Library, name: str | None) -> Backend[Any] | None:
     """None for arrays that have a shape and no values. Their lengths may be symbols, so a plan must stop here."""
     if library.holds_values:
-        return select_backend(name, library.cuda_device)
+        return select_backend(name, library.device)
     if name is not None:
         one_of("backend", name, BACKENDS, " or None")
     return None
@@ -66,17 +131,5 @@ def prepare(backend: Backend[Any], library: Library, launch: Launch) -> Run:
     return backend.prepare(launch, library) if launch.elements else skip
 
 
-def skip(arrays: Sequence[Array], numbers: Sequence[int]) -> None:
+def skip(operands: Operands) -> None:
     """The launch of an empty array."""
-
-
-class ElementPlan:
-    """One kernel from one or two arrays to another. `shape` counts values."""
-
-    def __init__(self, work: ElementWork, shape: Shape, result: Result, backend: str | None) -> None:
-        self.work, self.shape, self.result = work, tuple(shape), result
-        self.launch: Launch | None = None
-        self.run: Run = skip
-        if (chosen := backend_for(result.library, backend)) and 0 not in shape:
-            self.launch = plan_elements(work, self.shape, chosen.machine)
-            self.run = prepare(chosen, result.library, self.launch)

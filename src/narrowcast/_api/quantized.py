@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from narrowcast import _hooks
 from narrowcast._api.arguments import checked_length, same_library
 from narrowcast._api.dispatch import is_compiling, is_watched
-from narrowcast._api.scalars import Scalars
+from narrowcast._api.scalars import ANY_SCALE, scale_bits
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Shape
 from narrowcast._spec.dtypes import dtype_name
@@ -99,9 +100,7 @@ def _fill(q: Quantized, scheme: Scheme, shape: Shape, arrays: Mapping[str, Array
 def _check_and_fill(q: Quantized, scheme: Scheme | str, shape: Sequence[int], given: dict[str, Any]) -> None:
     """`given` has None for a part that is absent, and may have a number for the tensor scale."""
     if is_compiling() or _is_watched(given["data"]):
-        from narrowcast._torch.routing import traced_parts
-
-        _fill(q, *traced_parts(scheme, shape, given))
+        _fill(q, *_hooks.torch_routing().traced_parts(scheme, shape, given))
         return
     scheme, shape = get_scheme(scheme), checked_shape(shape)
     for name in ("data", "scales"):
@@ -110,7 +109,7 @@ def _check_and_fill(q: Quantized, scheme: Scheme | str, shape: Sequence[int], gi
     library, _ = adopt(given["data"])
     arrays = {name: array for name, array in given.items() if array is not None}
     if (number := given["tensor_scale"]) is not None and not is_array(number):
-        Scalars(library).scale("tensor_scale", number)
+        scale_bits("tensor_scale", number, ANY_SCALE)
         arrays["tensor_scale"] = library.deliver(library.full((), float(number), library.dtype("float32")))
     for name, array in arrays.items():
         if name != "data":

@@ -1,72 +1,82 @@
-"""Turn a kernel's report of its first bad element into a RangeError."""
+"""`overflow="raise"`: a kernel's report of its first bad element becomes a RangeError."""
 
 import math
-import struct
+from typing import Any
 
 import numpy as np
 
-from narrowcast._api.plans import ElementPlan
+from narrowcast._api.element_plans import ElementPlan
 from narrowcast._api.results import Result
-from narrowcast._api.scalars import Scalars
-from narrowcast._arrays.library import Array
+from narrowcast._arrays.library import Array, Shape
 from narrowcast._arrays.numpy import NUMPY
+from narrowcast._backends.base import Operands
+from narrowcast._codecs.scales import INFINITY
 from narrowcast._errors import RangeError
-from narrowcast._kernels.elements import Convert
+from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.elementwise.convert import Convert
 from narrowcast._kernels.operands import Scalar
-from narrowcast._kernels.tiles import Stream
 from narrowcast._spec.formats import FLOAT64
+from narrowcast._spec.numbers import float32_value
 
 
-def run_checked(plan: ElementPlan, source: Array, result: Array, scalars: Scalars) -> None:
-    library, work = plan.result.library, plan.work
-    assert isinstance(work, Convert)
-    if not plan.launch:
-        return
-    if library.address(source) == library.address(result):
-        # The error quotes the input, which the kernel is about to replace.
-        source = library.copy(source)
-    # One 64-bit word. JAX has no such dtype unless it is asked to.
-    report = library.full((2,), 0, library.dtype("int32"))
-    plan.run((source, result, *scalars.arrays, report), scalars.numbers)
-    if not (complement := int.from_bytes(library.read(report, 0, 8), "little")):
-        return
-    flat_index = ~complement & plan.launch.tiling.index.mask
-    scale_bits = _scale_bits(work, scalars)
-    value = _value_at(plan, work, source, flat_index, scale_bits.get("source_scale"))
-    index = tuple(int(position) for position in np.unravel_index(flat_index, plan.shape))
-    if any(not 0 < bits < 0x7F800000 for bits in scale_bits.values()):
-        cause = "became NaN, because its scale is not positive and finite"
-    elif math.isnan(value):
-        cause = "is NaN"
-    else:
-        scaled = f"divided by {struct.unpack('<f', struct.pack('<I', scale_bits['scale']))[0]:g} " if work.scale else ""
-        limits = f"{work.format.min:g} to {work.format.max:g}"
-        cause = f"({value!r}) {scaled}overflows {work.format.name}, whose range is {limits}"
-    raise RangeError(f"the value at index {index} {cause}", index, value)
+class RaisingPlan(ElementPlan):
+    work: Convert
 
+    def __init__(
+        self, work: Convert, shape: Shape, result: Result, backend: str | None, in_place: bool = False
+    ) -> None:
+        super().__init__(work, shape, result, backend, in_place)
+        if self.launch:
+            self._index_mask = self.launch.tiling.index.mask
+            self._run_kernel, self.run = self.run, self._run_and_check
 
-def _scale_bits(work: Convert, scalars: Scalars) -> dict[str, int]:
-    arrays, numbers = iter(scalars.arrays), iter(scalars.numbers)
-    return {
-        scale.name: int.from_bytes(scalars.library.read(next(arrays), 0, 4), "little")
-        if scale.in_memory
-        else next(numbers)
-        for scale in (work.source_scale, work.scale)
-        if scale
-    }
+    def _run_and_check(self, operands: Operands) -> None:
+        library, source = self.result.library, operands["source"]
+        if library.address(source) == library.address(operands["result"]):
+            # The error quotes the input, which the kernel is about to replace.
+            source = library.copy(source)
+        # One 64-bit word. JAX has no such dtype unless it is asked to.
+        report = library.full((2,), 0, library.dtype("int32"))
+        operands = {**operands, "source": source, "report": report}
+        self._run_kernel(operands)
+        if complement := int.from_bytes(library.read(report, 0, 8), "little"):
+            raise self._error(~complement & self._index_mask, operands)
 
+    def _error(self, flat_index: int, operands: Operands) -> RangeError:
+        format = self.work.format
+        factor_bits, divisor_bits = (self._bits(scale, operands) for scale in (self.work.source_scale, self.work.scale))
+        value = self._value_at(operands["source"], flat_index, factor_bits)
+        index = tuple(int(position) for position in np.unravel_index(flat_index, self.shape))
+        if any(bits is not None and not 0 < bits < INFINITY for bits in (factor_bits, divisor_bits)):
+            cause = "became NaN, because its scale is not positive and finite"
+        elif math.isnan(value):
+            cause = "is NaN"
+        else:
+            scaled = "" if divisor_bits is None else f"divided by {float32_value(divisor_bits):g} "
+            cause = f"({value!r}) {scaled}overflows {format.name}, whose range is {format.min:g} to {format.max:g}"
+        return RangeError(f"the value at index {index} {cause}", index, value)
 
-def _value_at(plan: ElementPlan, work: Convert, source: Array, flat_index: int, scale_bits: int | None) -> float:
-    """Fetch the eight codes around the element, since eight always fill whole bytes, and decode them on the host."""
-    stream, columns = work.source, plan.shape[-1] if plan.shape else 1
-    row, column = divmod(flat_index, columns)
-    start, pitch = column // 8 * stream.stored_bits, stream.row_size(columns)
-    fetched = plan.result.library.read(source, row * pitch + start, min(stream.stored_bits, pitch - start))
-    scale = None if scale_bits is None else Scalar("source_scale", in_memory=True)
-    decoding = Convert(stream, work.source_type, Stream("result", 64), FLOAT64, "nearest", "nonfinite", scale)
-    values = np.empty(8)
-    arrays = [np.frombuffer(fetched.ljust(stream.stored_bits, b"\0"), np.uint8), values]
-    ElementPlan(decoding, (8,), Result(NUMPY, (8,), values.dtype), None).run(
-        [*arrays, *[np.array(scale_bits or 0, np.uint32)] * bool(scale)], ()
-    )
-    return float(values[column % 8])
+    def _bits(self, scale: Scalar | None, operands: Operands) -> int | None:
+        if scale is None:
+            return None
+        if scale.in_memory:
+            return int.from_bytes(self.result.library.read(operands[scale.name], 0, 4), "little")
+        return int(operands[scale.name])
+
+    def _value_at(self, source: Array, flat_index: int, factor_bits: int | None) -> float:
+        """Fetch the eight codes around the element, since eight fill whole bytes, and decode them on the host."""
+        buffer = self.work.source
+        columns = self.shape[-1] if self.shape else 1
+        row, column = divmod(flat_index, columns)
+        size, row_size = buffer.stored_bits, buffer.row_size(columns)
+        start = column // 8 * size
+        fetched = self.result.library.read(source, row * row_size + start, min(size, row_size - start))
+        operands: dict[str, Any] = {"source": np.frombuffer(fetched.ljust(size, b"\0"), np.uint8)}
+        factor = None
+        if factor_bits is not None:
+            # In memory, so that a bad one acts as NaN.
+            factor = Scalar("factor", in_memory=True)
+            operands["factor"] = np.array(factor_bits, np.uint32)
+        decoding = Convert(buffer, self.work.source_type, Buffer("result", 64), FLOAT64, "nearest", "nonfinite", factor)
+        plan = ElementPlan(decoding, (8,), Result(NUMPY, (8,), np.dtype(np.float64)), None)
+        return float(plan.execute(operands, None, None)[column % 8])

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from narrowcast._api.arguments import same_library
+from narrowcast._api.arguments import result_dtype, same_library
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._spec.dtypes import dtype_name
+from narrowcast._spec.formats import Format
 from narrowcast._spec.rounding import is_array
 
 
@@ -19,7 +20,7 @@ class Result:
         self.library, self.shape, self.dtype = library, tuple(shape), dtype
         self.allocate = library.allocator(self.shape, dtype)
 
-    def checked(self, out: Array, inputs: list[Any], in_place: bool = False) -> Array:
+    def check(self, out: Array, inputs: list[Any], in_place: bool = False) -> None:
         """`inputs` are as the caller gave them. With `in_place`, the first may be `out` itself."""
         library = self.library
         if not is_array(out):
@@ -28,11 +29,15 @@ class Result:
         check_fit(out, self.shape, self.dtype)
         library.claim(out)
         for position, given in enumerate(inputs):
-            allowed = in_place and position == 0
-            if is_array(given) and library.overlaps(out, given) and not (allowed and self._is_same(out, given)):
+            if not is_array(given) or not library.overlaps(out, given):
+                continue
+            if not (in_place and position == 0 and self._is_same(out, given)):
                 raise ValueError("out must not overlap an input" + (", unless it is x itself" if in_place else ""))
-        return out
 
     def _is_same(self, out: Array, given: Array) -> bool:
         address, strides = self.library.address, self.library.byte_strides
         return bool(address(out) == address(given) and out.shape == given.shape and strides(out) == strides(given))
+
+
+def result_of(library: Library, shape: Shape, format: Format) -> Result:
+    return Result(library, shape, result_dtype(library, format))

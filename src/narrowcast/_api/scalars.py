@@ -1,13 +1,19 @@
-"""Scales and seeds, each of which is a number or a 0-d array."""
+"""Scales and seeds, each of which is a number or a 0-d array.
+
+One plan serves every value of them. So binding one puts its value among the launch's operands, and returns a `Scalar`,
+which tells the plan only its name and whether it is in memory.
+"""
 
 import numbers
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from narrowcast._api.arguments import same_library
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library
+from narrowcast._backends.device import HOST
+from narrowcast._codecs.scales import LARGEST_TENSOR_SCALE, LEAST_TENSOR_SCALE
 from narrowcast._kernels.operands import Scalar
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FLOAT32, FORMATS
@@ -15,58 +21,54 @@ from narrowcast._spec.numbers import float32_bits
 from narrowcast._spec.rounding import Stochastic, is_array
 
 
-class Scalars:
-    """Gathers a call's scales and seed in the kernel's order, and hands back what its description says of each."""
+class ScaleRange(NamedTuple):
+    least_bits: int
+    most_bits: int
+    in_words: str
 
-    __slots__ = ("arrays", "library", "numbers")
+    def __repr__(self) -> str:
+        return repr(self.in_words)
 
-    def __init__(self, library: Library) -> None:
-        self.library = library
-        self.arrays: list[Array] = []
-        self.numbers: list[int] = []
 
-    def _array(self, name: str, value: Array, dtype: str) -> Scalar:
-        library, array = adopt(value)
-        if array.shape != () or dtype_name(array.dtype) != dtype:
-            found = f"one of shape {tuple(array.shape)} and dtype {dtype_name(array.dtype)}"
-            raise (ValueError if array.shape else TypeError)(
-                f"{name} must be a number or a 0-d {dtype} array, not {found}"
-            )
-        on_host = library.holds_values and library.cuda_device is None and self.library.cuda_device is None
-        if library is not self.library and on_host:
-            array = self.library.from_host(np.frombuffer(library.read(array, 0, array.nbytes), dtype).reshape(()))
-        else:
-            array = same_library(name, value, self.library, "the input")
-        self.arrays.append(array)
-        return Scalar(name, in_memory=True)
+ANY_SCALE = ScaleRange(1, float32_bits(FLOAT32.max), "positive and finite as a float32")
+_TENSOR_SCALE = ScaleRange(float32_bits(LEAST_TENSOR_SCALE), float32_bits(LARGEST_TENSOR_SCALE), "from 2^-117 to 2^117")
 
-    def scale(self, name: str, value: Any, least: int = 1, most: int = float32_bits(FLOAT32.max)) -> Scalar | None:
-        """`least` and `most` are the bits of a number's limits."""
-        if value is None:
-            return None
-        if type(value) is float:
-            bits = float32_bits(value)
-        elif is_array(value):
-            return self._array(name, value, "float32")
-        else:
-            bits = _number_bits(name, value)
-        if not least <= bits <= most:
-            limits = "positive and finite as a float32" if least == 1 else "from 2^-117 to 2^117"
-            raise ValueError(f"{name} must be {limits}, not {value!r}")
-        self.numbers.append(bits)
-        return Scalar(name, False)
+ScaleLike: TypeAlias = Annotated[Any, ANY_SCALE]
+TensorScaleLike: TypeAlias = Annotated[Any, _TENSOR_SCALE]
+SCALE_RANGES: dict[Any, ScaleRange] = {ScaleLike: ANY_SCALE, TensorScaleLike: _TENSOR_SCALE}
+"""By the annotation of a call's parameter."""
 
-    def rounding(self, rounding: Any) -> Any:
-        """The argument with any seed taken out of it, so that one plan serves every seed."""
-        if type(rounding) is not Stochastic:
-            return rounding
-        if is_array(rounding.seed):
-            seed = self._array("seed", rounding.seed, "int64")
-        else:
-            seed = Scalar("seed", False)
-            self.numbers.append(int(rounding.seed) % 2**64)
-        self.numbers.append(int(rounding.offset))
-        return seed
+
+def bind_scale(name: str, value: Any, limits: ScaleRange, library: Library, operands: dict[str, Any]) -> Scalar:
+    in_memory = type(value) is not float and is_array(value)
+    operands[name] = _checked_array(name, value, "float32", library) if in_memory else scale_bits(name, value, limits)
+    return Scalar(name, in_memory)
+
+
+def bind_seed(rounding: Stochastic, library: Library, operands: dict[str, Any]) -> Scalar:
+    seed, in_memory = rounding.seed, is_array(rounding.seed)
+    operands["seed"] = _checked_array("seed", seed, "int64", library) if in_memory else int(seed) % 2**64
+    operands["offset"] = int(rounding.offset)
+    return Scalar("seed", in_memory)
+
+
+def scale_bits(name: str, number: Any, limits: ScaleRange) -> int:
+    """The bits of a number as a float32, if that is within the limits."""
+    bits = float32_bits(number) if type(number) is float else _number_bits(name, number)
+    if not limits.least_bits <= bits <= limits.most_bits:
+        raise ValueError(f"{name} must be {limits.in_words}, not {number!r}")
+    return bits
+
+
+def _checked_array(name: str, value: Array, dtype: str, library: Library) -> Array:
+    own_library, array = adopt(value)
+    if array.shape != () or dtype_name(array.dtype) != dtype:
+        error = ValueError if array.shape else TypeError
+        found = f"one of shape {tuple(array.shape)} and dtype {dtype_name(array.dtype)}"
+        raise error(f"{name} must be a number or a 0-d {dtype} array, not {found}")
+    if own_library is not library and own_library.device == library.device == HOST:
+        return library.from_host(np.frombuffer(own_library.read(array, 0, array.nbytes), dtype).reshape(()))
+    return same_library(name, value, library, "the input")
 
 
 def _number_bits(name: str, value: Any) -> int:

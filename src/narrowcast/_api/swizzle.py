@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from narrowcast._api.arguments import ArrayLike
 from narrowcast._api.dispatch import dispatched
 from narrowcast._api.quantized import checked_shape
 from narrowcast._arrays.adoption import adopt_codes
 from narrowcast._arrays.library import Array, Library, Shape
-from narrowcast._kernels.planning import Matrices
+from narrowcast._kernels.buffers import Matrices
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FORMATS
 from narrowcast._spec.numbers import round_up
@@ -38,8 +39,8 @@ def _integers(name: str, library: Library, array: Array) -> Any:
     return library.dtype(f"int{8 * array.itemsize}")
 
 
-@dispatched()
-def swizzle_scales(scales: Array) -> Array:
+@dispatched
+def swizzle_scales(scales: ArrayLike) -> Array:
     """A matrix of scales, padded with zeros to whole tiles, as a flat array. A batch's matrices follow each other."""
     library, array = adopt_codes(scales)
     integers = _integers("scales", library, array)
@@ -54,8 +55,8 @@ def swizzle_scales(scales: Array) -> Array:
     return library.deliver(library.permute(tiles, _SWAP).reshape(-1).view(array.dtype))
 
 
-@dispatched()
-def unswizzle_scales(flat: Array, shape: Sequence[int]) -> Array:
+@dispatched
+def unswizzle_scales(flat: ArrayLike, shape: Sequence[int]) -> Array:
     """The reverse of `swizzle_scales`, for scales of `shape`."""
     library, array = adopt_codes(flat)
     integers, shape = _integers("flat", library, array), checked_shape(shape)

@@ -8,31 +8,33 @@ from typing import Any, NamedTuple
 
 from narrowcast._api.arguments import same_library, value_type
 from narrowcast._api.dispatch import is_compiling, is_watched
-from narrowcast._api.plans import ElementPlan, planner
+from narrowcast._api.element_plans import ElementPlan
+from narrowcast._api.plans import cached
 from narrowcast._api.results import Result
-from narrowcast._api.scalars import Scalars
-from narrowcast._api.user_kernels_tracing import Traced, as_number, type_name, typed
+from narrowcast._api.scalars import bind_seed
+from narrowcast._api.traced import Traced, as_number, type_name, typed
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library, Shape
-from narrowcast._backends.base import Backend, tracing_lock
+from narrowcast._backends.base import Backend
+from narrowcast._backends.locking import tracing_lock
 from narrowcast._backends.selection import select_backend
 from narrowcast._ir import memory
 from narrowcast._ir.graph import listing
 from narrowcast._kernels.operands import Scalar, ValueType
-from narrowcast._kernels.user import Fused, Input
-from narrowcast._kernels.user_arithmetic import number_bits, settled
+from narrowcast._kernels.user.arithmetic import number_bits, settled
+from narrowcast._kernels.user.fused import Fused, Input, input_name, result_name
 from narrowcast._spec.formats import Format, built_in_name
-from narrowcast._spec.rounding import is_array
+from narrowcast._spec.rounding import Stochastic, is_array
 
 
-class _Held(NamedTuple):
+class _ArrayArgument(NamedTuple):
     """What a plan knows of an array argument."""
 
     dtype: Any
     shape: Shape
 
 
-class _Number(NamedTuple):
+class _NumberArgument(NamedTuple):
     type: ValueType
 
 
@@ -43,7 +45,9 @@ class _Plan(NamedTuple):
 
 
 def _common_shape(described: Sequence[Any]) -> Shape:
-    shapes = list(dict.fromkeys(tuple(each.shape) for each in described if isinstance(each, _Held) and each.shape))
+    shapes = list(
+        dict.fromkeys(tuple(each.shape) for each in described if isinstance(each, _ArrayArgument) and each.shape)
+    )
     if len(shapes) > 1:
         raise ValueError(f"a kernel's arrays must have equal shapes or be 0-d, not {shapes[0]} and {shapes[1]}")
     return shapes[0] if shapes else ()
@@ -59,7 +63,7 @@ def _result(library: Library, shape: Shape, type: ValueType) -> Result:
     return Result(library, shape, dtype)
 
 
-@planner
+@cached
 def _plan(
     function: Callable[..., Any], library: Library, described: tuple[Any, ...], keywords: tuple[str, ...], backend: Any
 ) -> _Plan:
@@ -69,11 +73,11 @@ def _plan(
     if len(seeds) > 1:
         raise ValueError(f"a kernel takes one Stochastic at most, not {len(seeds)}")
     for position, each in enumerate(described):
-        if isinstance(each, _Held):
+        if isinstance(each, _ArrayArgument):
             place = "elements" if tuple(each.shape) == shape else "memory"
-            inputs[position] = Input(f"input{position}", value_type(each.dtype), place)
-        elif isinstance(each, _Number):
-            inputs[position] = Input(f"input{position}", each.type, "number")
+            inputs[position] = Input(input_name(position), value_type(each.dtype), place)
+        elif isinstance(each, _NumberArgument):
+            inputs[position] = Input(input_name(position), each.type, "number")
     with tracing_lock:
         values = [Traced(inputs[place].traced) if place in inputs else each for place, each in enumerate(described)]
         split = len(values) - len(keywords)
@@ -86,7 +90,7 @@ def _plan(
     return _Plan(ElementPlan(work, shape, results[0], backend), results, isinstance(returned, tuple))
 
 
-class Kernel:
+class KernelFunction:
     """What `kernel` makes of a function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -95,8 +99,8 @@ class Kernel:
 
     def _bind(
         self, arguments: tuple[Any, ...], keywords: dict[str, Any], backend: str | None
-    ) -> tuple[_Plan, list[Array], list[int], Scalars]:
-        """The plan, and the launch's input arrays, numbers and seed."""
+    ) -> tuple[_Plan, dict[str, Any]]:
+        """The plan, and the launch's inputs."""
         given = (*arguments, *keywords.values())
         first = next(filter(is_array, given), None)
         if first is None:
@@ -107,7 +111,7 @@ class Kernel:
                 "a kernel takes plain tensors, and torch cannot export, trace or transform it: call it outside"
             )
         library, adopted = adopt(first)
-        seed, arrays, numbers = Scalars(library), [], []
+        operands: dict[str, Any] = {}
         described: list[Any] = []
         for position, value in enumerate(given):
             if is_array(value):
@@ -116,19 +120,20 @@ class Kernel:
                     if value is first
                     else same_library(f"argument {position + 1}", value, library, "the first array")
                 )
-                arrays.append(array)
-                described.append(_Held(array.dtype, array.shape))
+                operands[input_name(position)] = array
+                described.append(_ArrayArgument(array.dtype, array.shape))
             elif (number := as_number(value)) is not None and not isinstance(number, bool):
-                kind, bits = number_bits(number)
-                numbers.append(bits)
-                described.append(_Number(kind))
+                kind, operands[input_name(position)] = number_bits(number)
+                described.append(_NumberArgument(kind))
             elif isinstance(value, list | tuple | dict | set):
                 raise TypeError(
                     f"argument {position + 1} is a {type(value).__name__}: make it an array, or pass its items apart"
                 )
+            elif type(value) is Stochastic:
+                described.append(bind_seed(value, library, operands))
             else:
-                described.append(seed.rounding(value if number is None else number))
-        return _plan(self._function, library, tuple(described), tuple(keywords), backend), arrays, numbers, seed
+                described.append(value if number is None else number)
+        return _plan(self._function, library, tuple(described), tuple(keywords), backend), operands
 
     def __call__(self, /, *arguments: Any, out: Array = None, backend: str | None = None, **keywords: Any) -> Array:
         if is_compiling():
@@ -142,13 +147,15 @@ class Kernel:
                     "a kernel that is called inside another becomes part of it, and takes no out or backend"
                 )
             return self._function(*arguments, **keywords)
-        plan, arrays, numbers, seed = self._bind(arguments, keywords, backend)
+        plan, operands = self._bind(arguments, keywords, backend)
         if out is None:
             results = [result.allocate() for result in plan.results]
         else:
-            results = _checked_outs(plan, out, [*filter(is_array, given), *seed.arrays])
-        plan.elements.run((*arrays, *results, *seed.arrays), (*numbers, *seed.numbers))
-        deliver = seed.library.deliver
+            results = _checked_outs(plan, out, [*given, operands.get("seed")])
+        for position, result in enumerate(results):
+            operands[result_name(position)] = result
+        plan.elements.run(operands)
+        deliver = plan.elements.result.library.deliver
         return tuple(map(deliver, results)) if plan.returns_tuple else deliver(results[0])
 
     def _lowered(
@@ -157,7 +164,7 @@ class Kernel:
         plan = self._bind(arguments, keywords, backend)[0].elements
         if plan.launch is None:
             raise ValueError("arrays without values run no kernel: pass ones with at least one element")
-        chosen = select_backend(backend, plan.result.library.cuda_device)
+        chosen = select_backend(backend, plan.result.library.device)
         return chosen, chosen.lowered(plan.work, plan.launch.tiling)
 
     def ir(self, /, *arguments: Any, backend: str | None = None, **keywords: Any) -> str:
@@ -170,15 +177,16 @@ class Kernel:
         return chosen.source(lowered)
 
 
-def _checked_outs(plan: _Plan, out: Any, inputs: list[Array]) -> list[Array]:
-    if not plan.returns_tuple:
-        return [plan.results[0].checked(out, inputs)]
-    if not isinstance(out, tuple) or len(out) != len(plan.results):
+def _checked_outs(plan: _Plan, out: Any, inputs: list[Any]) -> list[Array]:
+    if plan.returns_tuple and (not isinstance(out, tuple) or len(out) != len(plan.results)):
         raise TypeError(f"out must be a tuple of {len(plan.results)} arrays, as the kernel's result is")
-    return [result.checked(out[place], [*inputs, *out[:place]]) for place, result in enumerate(plan.results)]
+    outs = list(out) if plan.returns_tuple else [out]
+    for position, result in enumerate(plan.results):
+        result.check(outs[position], [*inputs, *outs[:position]])
+    return outs
 
 
-def kernel(function: Callable[..., Any]) -> Kernel:
+def kernel(function: Callable[..., Any]) -> KernelFunction:
     """Compile a function of arrays into one elementwise kernel, which gives the same bytes on every back end.
 
     Arrays and numbers reach the function as traced values. They have `+ - * /`, comparisons, `& | ^ ~`, `abs`,
@@ -189,4 +197,4 @@ def kernel(function: Callable[..., Any]) -> Kernel:
         raise TypeError(f"kernel takes a function, not {function!r}")
     if taken := {"out", "backend"} & set(inspect.signature(function).parameters):
         raise TypeError(f"a kernel keeps the names out and backend for itself: rename the parameter {min(taken)!r}")
-    return Kernel(function)
+    return KernelFunction(function)

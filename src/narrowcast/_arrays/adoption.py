@@ -79,7 +79,8 @@ def _adopter(kind: type) -> Adopter:
 def adopt(x: Any) -> tuple[Library, Array]:
     """The library of `x`, and `x` itself if it is contiguous and in this machine's byte order, else such a copy."""
     kind = type(x)
-    return (_adopters.get(kind) or _adopters.setdefault(kind, _adopter(kind)))(x)
+    adopter = _adopters.get(kind) or _adopters.setdefault(kind, _adopter(kind))
+    return adopter(x)
 
 
 def adopt_codes(codes: Any) -> tuple[Library, Array]:

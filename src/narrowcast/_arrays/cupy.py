@@ -8,6 +8,8 @@ import cupy
 import numpy as np
 
 from narrowcast._arrays.library import Adopter, Array, Library, Shape
+from narrowcast._backends.device import Device
+from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
 from narrowcast._spec.dtypes import numpy_dtype
 from narrowcast._spec.numbers import float32_bits
@@ -16,17 +18,17 @@ from narrowcast._spec.numbers import float32_bits
 class CupyLibrary(Library):
     name = "CuPy"
 
-    def __init__(self, cuda_device: int) -> None:
-        self.cuda_device = cuda_device
+    def __init__(self, device: Device) -> None:
+        self.device = device
 
     def _current(self) -> Any:
-        return cupy.cuda.Device(self.cuda_device)
+        return cupy.cuda.Device(self.device.ordinal)
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
     def stream(self) -> int:
-        return int(cupy.cuda.get_current_stream(self.cuda_device).ptr)
+        return int(cupy.cuda.get_current_stream(self.device.ordinal).ptr)
 
     def dtype(self, name: str) -> Any:
         try:
@@ -36,7 +38,7 @@ class CupyLibrary(Library):
 
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         def allocate() -> Array:
-            if cupy.cuda.runtime.getDevice() == self.cuda_device:
+            if cupy.cuda.runtime.getDevice() == self.device.ordinal:
                 return cupy.empty(shape, dtype)
             with self._current():
                 return cupy.empty(shape, dtype)
@@ -79,8 +81,9 @@ class CupyLibrary(Library):
 
 
 @functools.cache
-def _library(device: int) -> CupyLibrary:
-    if cupy.cuda.runtime.is_hip:
+def _library(ordinal: int) -> CupyLibrary:
+    device = Device("rocm" if cupy.cuda.runtime.is_hip else "cuda", ordinal)
+    if device.kind not in DEVICE_KINDS:
         raise BackendError("ROCm arrays have no back end: call .get(), or build on `narrowcast emit hip`")
     return CupyLibrary(device)
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from narrowcast._arrays import numpy
 from narrowcast._arrays.library import Adopter, Array, Library, Shape
+from narrowcast._backends.device import Device
+from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
 from narrowcast._spec.dtypes import numpy_dtype
 from narrowcast._spec.formats import FORMATS
@@ -34,11 +36,11 @@ class HostLibrary(numpy.NumpyLibrary):
 
     name = "JAX"
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
+    def __init__(self, jax_device: Any) -> None:
+        self._jax_device = jax_device
 
     def __repr__(self) -> str:
-        return f"JAX array on {self._device}"
+        return f"JAX array on {self._jax_device}"
 
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         size = math.prod(shape) * dtype.itemsize
@@ -54,7 +56,7 @@ class HostLibrary(numpy.NumpyLibrary):
         _refuse_out()
 
     def deliver(self, result: Array) -> Array:
-        return jax.device_put(result, self._device)
+        return jax.device_put(result, self._jax_device)
 
     def adopt(self, array: Array) -> Array:
         return numpy.adopt(np.asarray(array))[1]
@@ -65,8 +67,8 @@ class DeviceLibrary(Library):
 
     name = "JAX"
 
-    def __init__(self, device: Any, cuda_device: int | None) -> None:
-        self._device, self.cuda_device = device, cuda_device
+    def __init__(self, jax_device: Any, device: Device) -> None:
+        self._jax_device, self.device = jax_device, device
 
     def address(self, array: Array) -> int:
         return int(array.block_until_ready().unsafe_buffer_pointer())
@@ -81,8 +83,8 @@ class DeviceLibrary(Library):
     def full(self, shape: Shape, value: float, dtype: Any) -> Array:
         _check_enabled(dtype)
         # Under `jax.jit`, a call on a concrete array must still get concrete ones.
-        with jax.ensure_compile_time_eval(), jax.default_device(self._device):
-            return jax.device_put(jnp.full(shape, np.array(value, dtype)), self._device)
+        with jax.ensure_compile_time_eval(), jax.default_device(self._jax_device):
+            return jax.device_put(jnp.full(shape, np.array(value, dtype)), self._jax_device)
 
     def copy(self, array: Array) -> Array:
         return array
@@ -117,12 +119,15 @@ class DeviceLibrary(Library):
 
 
 @functools.cache
-def _library(device: Any) -> HostLibrary | DeviceLibrary:
-    if device.platform == "cpu":
-        return HostLibrary(device)
-    if "cuda" not in device.client.platform_version.lower():
-        raise BackendError(f"JAX arrays on {device} have no back end: call jax.device_get first")
-    return DeviceLibrary(device, device.local_hardware_id)
+def _library(jax_device: Any) -> HostLibrary | DeviceLibrary:
+    if jax_device.platform == "cpu":
+        return HostLibrary(jax_device)
+    # JAX calls the platform "gpu" whoever made it. Its version names the toolkit.
+    version = jax_device.client.platform_version.lower()
+    kinds = [kind for kind in DEVICE_KINDS if kind != "cpu" and kind in version]
+    if not kinds:
+        raise BackendError(f"JAX arrays on {jax_device} have no back end: call jax.device_get first")
+    return DeviceLibrary(jax_device, Device(kinds[0], jax_device.local_hardware_id))
 
 
 def adopt(array: Array) -> tuple[Library, Array]:

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from narrowcast._backends.device import HOST, META, Device
+
 Array: TypeAlias = Any
 """A NumPy, torch, CuPy or JAX array."""
 Shape: TypeAlias = tuple[int, ...]
@@ -15,11 +17,14 @@ class Library(ABC):
     """One library on one device. There is one instance for each, so it can be part of a cache key."""
 
     name: str
-    cuda_device: int | None = None
-    holds_values = True
+    device: Device = HOST
 
     def __repr__(self) -> str:
-        return f"{self.name} array on {'the host' if self.cuda_device is None else f'cuda:{self.cuda_device}'}"
+        return f"{self.name} array on {self.device}"
+
+    @property
+    def holds_values(self) -> bool:
+        return self.device != META
 
     @abstractmethod
     def address(self, array: Array) -> int: ...
@@ -69,7 +74,8 @@ class Library(ABC):
             return False
         reaches = [(length - 1) * stride for length, stride in zip(array.shape, self.byte_strides(array), strict=True)]
         start, out_start = self.address(array), self.address(out)
-        first, last = start + sum(min(reach, 0) for reach in reaches), start + sum(max(reach, 0) for reach in reaches)
+        first = start + sum(min(reach, 0) for reach in reaches)
+        last = start + sum(max(reach, 0) for reach in reaches)
         return bool(first < out_start + out.nbytes and out_start < last + array.itemsize)
 
     def from_host(self, array: np.ndarray[Any, Any]) -> Array:

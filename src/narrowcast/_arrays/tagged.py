@@ -12,13 +12,14 @@ from narrowcast._arrays.adoption import register
 from narrowcast._arrays.numpy import NumpyLibrary
 from narrowcast._spec.dtypes import DTYPE_TAG
 from narrowcast._spec.formats import FORMATS
+from narrowcast._spec.numbers import ceiling_divide
 
 
 @functools.cache
 def tagged_dtype(name: str) -> np.dtype[Any]:
     """NumPy's own dtype if it has one. Else opaque bytes, on which NumPy refuses to compute."""
     if name.startswith(("bfloat", "float8", "float6_", "float4")):
-        return np.dtype([(DTYPE_TAG + name, f"V{-(-FORMATS[name].bits // 8)}")])
+        return np.dtype([(DTYPE_TAG + name, f"V{ceiling_divide(FORMATS[name].bits, 8)}")])
     return np.dtype(name)
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from narrowcast._arrays.library import Adopter, Array, Library, Shape
+from narrowcast._backends.device import Device
+from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
 
 _STRIDED = torch.strided
@@ -18,17 +20,23 @@ _HUGE_BYTES = 2**22
 OUT_WITH_GRADIENT = "out cannot be used while a gradient is recorded: leave it out, or call under torch.no_grad()"
 
 
+def _kind_of(torch_device: Any) -> str:
+    # torch's build for ROCm calls AMD's GPUs "cuda".
+    return "rocm" if torch_device.type == "cuda" and torch.version.hip else torch_device.type
+
+
 class TorchLibrary(Library):
     name = "torch"
 
-    def __init__(self, device: Any) -> None:
-        self.cuda_device, self._device = device.index, device
+    def __init__(self, torch_device: Any) -> None:
+        self._torch_device = torch_device
+        self.device = Device(_kind_of(torch_device), torch_device.index or 0)
 
     address = staticmethod(torch.Tensor.data_ptr)
 
     def stream(self) -> int:
         # What torch's own generated kernels call. `torch.cuda.current_stream` costs as much as a launch.
-        return torch._C._cuda_getCurrentRawStream(self.cuda_device)  # type: ignore[no-any-return]
+        return torch._C._cuda_getCurrentRawStream(self.device.ordinal)  # type: ignore[no-any-return]
 
     def dtype(self, name: str) -> Any:
         # torch names integers of under 8 bits, but cannot compute with them or print them.
@@ -36,13 +44,13 @@ class TorchLibrary(Library):
 
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         # The fewer keywords and tuples that torch has to parse, the faster. The model holds no memory.
-        allocate = functools.partial(torch.empty(0, dtype=dtype, device=self._device).new_empty, *shape or [()])
+        allocate = functools.partial(torch.empty(0, dtype=dtype, device=self._torch_device).new_empty, *(shape or [()]))
         if self is _HOST and hasattr(mmap, "MADV_HUGEPAGE") and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES:
             return functools.partial(_with_huge_pages, allocate)
         return allocate
 
     def full(self, shape: Shape, value: float, dtype: Any) -> Array:
-        return torch.full(shape, value, dtype=dtype, device=self._device)
+        return torch.full(shape, value, dtype=dtype, device=self._torch_device)
 
     def copy(self, array: Array) -> Array:
         array = array.detach().resolve_neg()
@@ -82,14 +90,9 @@ class TorchLibrary(Library):
 class MetaLibrary(TorchLibrary):
     """Shapes and dtypes alone. A call on these makes its checks and its empty results, and launches nothing."""
 
-    holds_values = False
-
-    def __repr__(self) -> str:
-        return "torch array on the meta device"
-
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         # A plan must keep no tensor, since it outlives the trace in which it was made.
-        return functools.partial(torch.empty, shape, dtype=dtype, device=self._device)
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self._torch_device)
 
     def overlaps(self, out: Array, array: Array) -> bool:
         return False
@@ -115,10 +118,20 @@ _HOST, _META = TorchLibrary(torch.device("cpu")), MetaLibrary(torch.device("meta
 
 
 @functools.cache
-def _on_cuda(device: int) -> TorchLibrary:
-    if torch.version.hip:
+def _library_on(torch_device: Any) -> TorchLibrary:
+    if torch_device.type == "meta":
+        return _META
+    _check_device(torch_device)
+    return TorchLibrary(torch_device)
+
+
+def _check_device(torch_device: Any) -> None:
+    kind = _kind_of(torch_device)
+    if kind in DEVICE_KINDS or kind == "meta":
+        return
+    if kind == "rocm":
         raise BackendError("ROCm tensors have no back end: call .cpu(), or build on `narrowcast emit hip`")
-    return TorchLibrary(torch.device("cuda", device))
+    raise BackendError(f"tensors on {kind} have no back end: call .cpu() first")
 
 
 def check_tensor(tensor: Array) -> None:
@@ -126,8 +139,7 @@ def check_tensor(tensor: Array) -> None:
         raise TypeError("a MaskedTensor may have masked elements, which a kernel cannot skip: pass its .to_tensor(0)")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("sparse and nested tensors are not supported: call .to_dense(), or convert .values()")
-    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
-        raise BackendError(f"tensors on {tensor.device.type} have no back end: call .cpu() first")
+    _check_device(tensor.device)
 
 
 def check_storage_size(tensor: Array, storage: Any) -> None:
@@ -146,7 +158,7 @@ def check_storage_size(tensor: Array, storage: Any) -> None:
 
 
 def adopt(tensor: Array) -> tuple[Library, Array]:
-    library = _on_cuda(tensor.get_device()) if tensor.is_cuda else _HOST if tensor.is_cpu else _META
+    library = _HOST if tensor.is_cpu else _library_on(tensor.device)
     if library is _META or tensor.layout is not _STRIDED or tensor.is_nested:
         check_tensor(tensor)
         return library, tensor

@@ -1,14 +1,14 @@
 """What the layers above see of a back end."""
 
 import functools
-import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
+from narrowcast._backends.locking import tracing_lock
+from narrowcast._backends.schedule import Schedule
 from narrowcast._ir.memory import Kernel
-from narrowcast._kernels.planning import Machine
 from narrowcast._kernels.tiles import Tiling
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.pipeline import lower_kernel
@@ -23,27 +23,32 @@ class Memory(Protocol):
         """The caller's current CUDA stream. None if the library shows none, and so each launch must be waited for."""
 
 
-Run: TypeAlias = Callable[[Sequence[Any], Sequence[int]], None]
-"""Takes the work's buffers, as contiguous arrays, and its numbers."""
+Operands: TypeAlias = Mapping[str, Any]
+"""By name: a contiguous array for each of a work's buffers, and an int for each of its numbers. Others are ignored."""
+
+Run: TypeAlias = Callable[[Operands], None]
 
 Program = TypeVar("Program")
 
-tracing_lock = threading.RLock()
-"""Held while tracing or compiling, since interning and LLVM's context are shared."""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=tracing_lock.acquire, after_in_parent=tracing_lock.release, after_in_child=tracing_lock.release
-    )
+
+def picker(names: Sequence[str]) -> Callable[[Operands], Sequence[Any]]:
+    """A function that gives the named operands in this order. Native code gets its arguments only through one."""
+    if len(names) > 1:
+        return itemgetter(*names)
+    # `itemgetter` takes no empty list, and gives no tuple for one name.
+    if names:
+        return lambda operands: (operands[names[0]],)
+    return lambda operands: ()
 
 
 class Backend(ABC, Generic[Program]):
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
         self._program = functools.cache(lambda work, tiling: self.compile(self.lowered(work, tiling)))
 
     def lowered(self, work: Work, tiling: Tiling) -> Kernel:
         with tracing_lock:
-            return lower_kernel(work.kernel(tiling, self.machine.target), self.machine.target)
+            return lower_kernel(work.kernel(tiling), self.schedule.target)
 
     def program(self, work: Work, tiling: Tiling) -> Program:
         with tracing_lock:

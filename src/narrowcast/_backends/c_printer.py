@@ -1,7 +1,7 @@
 """Word graphs as C++, for CUDA, HIP and the host alike.
 
-The text relies on the types u32, s32, u64 and s64, and on these functions: as_f32, as_f64, as_bits, minimum, maximum,
-multiply_add, leading_zeros and permute_bytes. Kernels also rely on cuda/prelude.cuh.
+The text relies on the types u32, s32, u64 and s64, and on the functions as_f32, as_f64, as_bits and those of
+`_FUNCTIONS`. Kernels also rely on cuda/prelude.cuh.
 """
 
 import string
@@ -11,6 +11,10 @@ from narrowcast._backends.scalar_printer import ScalarPrinter
 from narrowcast._ir.types import BOOL, F32, F64, Type
 from narrowcast._ir.values import Value
 from narrowcast._lowering.target import Instruction
+from narrowcast._spec.numbers import ceiling_divide
+
+_FUNCTIONS = ("minimum", "maximum", "multiply_add", "leading_zeros", "permute_bytes", "thread_group_maximum")
+"""The operations that are a function of the same name."""
 
 
 def type_name(type: Type) -> str:
@@ -37,21 +41,24 @@ class CPrinter(ScalarPrinter):
     def literal(self, type: Type, pattern: int) -> str:
         if type == BOOL:
             return "true" if pattern else "false"
-        number = f"{pattern if pattern < 256 else hex(pattern)}{'ull' if type.bits == 64 else 'u'}"
-        return f"as_{type}({number})" if type.is_float else f"{type}({number})" if type.is_signed else number
+        digits = str(pattern) if pattern < 256 else hex(pattern)
+        number = digits + ("ull" if type.bits == 64 else "u")
+        if type.is_float:
+            return f"as_{type}({number})"
+        return f"{type}({number})" if type.is_signed else number
 
     def infix(self, value: Value, operands: Sequence[str]) -> str:
         if value.type.is_signed and value.operation in ("add", "subtract", "multiply", "shift_left"):
             # Signed overflow is undefined in C++, and ours wraps.
-            return f"{value.type}({super().infix(value, [f'u{value.type.bits}({operand})' for operand in operands])})"
+            unsigned = [f"u{value.type.bits}({operand})" for operand in operands]
+            return f"{value.type}({super().infix(value, unsigned)})"
         return super().infix(value, operands)
 
     def expression(self, value: Value, operands: Sequence[str]) -> str:
-        function = value.operation
         match value.operation:
             case "select":
                 return "{} ? {} : {}".format(*operands)
-            case "item" | "member":
+            case "item" | "thread_index":
                 return f"{value.type}({value.operation})"
             case "number":
                 return "arguments.{}[{}]".format(*value.attribute)
@@ -64,6 +71,10 @@ class CPrinter(ScalarPrinter):
             case "native":
                 function = value.attribute.name
                 self.instructions[value.attribute] = len(operands)
+            case operation if operation in _FUNCTIONS:
+                function = operation
+            case _:
+                self.refuse(value)
         return f"{function}({', '.join(operands)})"
 
     def access(self, value: Value, operands: Sequence[str]) -> None:
@@ -77,4 +88,4 @@ class CPrinter(ScalarPrinter):
         else:
             name = self.fresh("loaded")
             self.line(f"const auto {name} = load{shape}({place});")
-            self.results[value] = [f"{name}.word[{word}]" for word in range(-(-access.size // 4))]
+            self.results[value] = [f"{name}.word[{word}]" for word in range(ceiling_divide(access.size, 4))]

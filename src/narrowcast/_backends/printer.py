@@ -3,23 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
-from narrowcast._ir.control import branch_parts, loop_parts
+from narrowcast._ir.control import is_effect, regions
 from narrowcast._ir.graph import in_order
 from narrowcast._ir.values import Value
-
-
-def _is_effect(value: Value) -> bool:
-    return value.operation in ("store", "store_maximum", "prefetch", "when") or (
-        value.operation == "loop" and not value.attribute[1]
-    )
+from narrowcast._ir.verifier import InvalidKernelError
 
 
 def invariants(body: Sequence[Value], outer: frozenset[Hashable]) -> list[Value]:
     """The largest parts of a loop's body that read only the variables of the `outer` loops."""
 
     def is_invariant(value: Value) -> bool:
-        return value.free <= outer and not _is_effect(value)
+        return value.free <= outer and not is_effect(value)
 
     return [
         value
@@ -50,21 +46,15 @@ class Printer(ABC):
         self.texts = outer
 
     def _needed_first(self, value: Value) -> Sequence[Value]:
+        """The operands that a node always needs, and what is worth moving out of its regions."""
+        always, inner = regions(value)
         if value.operation == "loop":
-            count, initial, following, effects = loop_parts(value)
-            return [count, *initial, *invariants([*following, *effects], value.free)]
+            return [*always, *invariants(inner[0], value.free)]
         if value.operation == "branch":
-            condition, chosen, otherwise = branch_parts(value)
-            first = set(in_order(chosen, self.texts))
-            return [
-                condition,
-                *(
-                    shared
-                    for shared in in_order(otherwise, self.texts)
-                    if shared in first and shared.free <= value.free
-                ),
-            ]
-        return value.operands[:1] if value.operation == "when" else value.operands
+            chosen, otherwise = (in_order(side, self.texts) for side in inner)
+            in_chosen = set(chosen)
+            return [*always, *(each for each in otherwise if each in in_chosen and each.free <= value.free)]
+        return always
 
     def emit(self, roots: Sequence[Value]) -> list[str]:
         """Print what the roots need, and return an expression for each."""
@@ -73,6 +63,8 @@ class Printer(ABC):
                 self.texts[value] = self.results[value.operands[0]][value.attribute]
             elif value.operation in ("counter", "carried"):
                 self.texts[value] = self._variables[value.attribute]
+            elif value.operation == "after":
+                self.texts[value] = self.texts[value.operands[0]]
             elif value not in self.texts:
                 self.texts[value] = self.print(value)
         return [self.texts[root] for root in roots]
@@ -83,8 +75,13 @@ class Printer(ABC):
 
     def bind(self, loop: Value, counter: str, carried: Sequence[str]) -> None:
         """Name a loop's variables."""
-        name = loop.attribute[0]
-        self._variables |= {(name,): counter} | {(name, position): text for position, text in enumerate(carried)}
+        name = loop.attribute.name
+        self._variables[(name,)] = counter
+        for position, text in enumerate(carried):
+            self._variables[name, position] = text
+
+    def refuse(self, value: Value) -> NoReturn:
+        raise InvalidKernelError(f"{type(self).__name__} has no way to print the operation {value.operation!r}")
 
     @abstractmethod
     def print(self, value: Value) -> str:

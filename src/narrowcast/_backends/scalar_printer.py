@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from narrowcast._backends.printer import Printer
 from narrowcast._ir.control import branch_parts, loop_parts
+from narrowcast._ir.memory import is_access
 from narrowcast._ir.types import BOOL, U32, Type
 from narrowcast._ir.values import Value
 
@@ -65,12 +66,12 @@ class ScalarPrinter(Printer):
             self._control(value)
             return ""
         operands = [self.texts[operand] for operand in value.operands]
-        if operation in ("load", "store", "store_maximum"):
+        if is_access(value):
             self.access(value, operands)
             return ""
-        return self.define(
-            value.type, self.infix(value, operands) if operation in _OPERATORS else self.expression(value, operands)
-        )
+        if operation in _OPERATORS:
+            return self.define(value.type, self.infix(value, operands))
+        return self.define(value.type, self.expression(value, operands))
 
     def infix(self, value: Value, operands: Sequence[str]) -> str:
         operators = _LOGICAL_OPERATORS if value.operands[0].type == BOOL else _OPERATORS

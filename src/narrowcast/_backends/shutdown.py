@@ -10,7 +10,7 @@ import threading
 import time
 
 from narrowcast import _settings
-from narrowcast._backends.base import tracing_lock
+from narrowcast._backends.locking import tracing_lock
 
 _LONGEST_WAIT = 30
 """Seconds. A user's kernel is traced under the lock, and its function might never return."""

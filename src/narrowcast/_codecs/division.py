@@ -1,10 +1,18 @@
 """Many quotients with one divisor, for the price of one division."""
 
 from narrowcast._ir.types import F32
-from narrowcast._ir.values import Value
+from narrowcast._ir.values import Value, node
 from narrowcast._spec.formats import Format, least_positive
 
 _LEAST, _MOST = F32.pattern(2.0**-50), F32.pattern(2.0**50)
+
+
+def scaled_divide(dividends: Value, divisors: Value, largest: Value, format: Format, rounding: str) -> Value:
+    """Each group of lanes over its divisor, or else values that encode in `format` just as those quotients do.
+
+    `largest` is the bits of the dividends' magnitudes, or of the largest in each group.
+    """
+    return node("scaled_divide", F32, dividends.lanes, (dividends, divisors, largest), (format, rounding))
 
 
 def shortcut_suits(format: Format, rounding: str) -> bool:
@@ -23,8 +31,7 @@ def divide_by_shortcut(dividends: Value, divisors: Value) -> Value:
     With a correctly rounded reciprocal, one correction by the exact remainder gives the correctly rounded quotient.
     `proofs/division.py` checks that for every pair of significands. The signs are arranged to keep -0.
     """
-    length = dividends.lanes // divisors.lanes
-    reciprocals = (divisors.like(1) / divisors).repeat(length)
-    estimates = dividends * reciprocals
-    excess = estimates.multiply_add(divisors.repeat(length), -dividends)
-    return excess.multiply_add((-(divisors.like(1) / divisors)).repeat(length), estimates)
+    reciprocals = divisors.like(1) / divisors
+    estimates = dividends * reciprocals.spread_over(dividends)
+    excess = estimates.multiply_add(divisors.spread_over(dividends), -dividends)
+    return excess.multiply_add((-reciprocals).spread_over(dividends), estimates)

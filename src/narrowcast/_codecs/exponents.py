@@ -13,9 +13,9 @@ def _rounded(source: Unrounded, rounding: str, noise: Value | None) -> Value:
     magnitude, one = source.magnitude, 1 << source.mantissa_bits
     if source.bias == 127:
         # Code 0 stands for 2^-127, so the upper half of float32's subnormals is one whole step.
-        above_least = select(magnitude < one, magnitude.less_or_zero(one // 2) << 1, magnitude)
+        above_least = select(magnitude < one, magnitude.saturating_subtract(one // 2) << 1, magnitude)
     else:
-        above_least = magnitude.less_or_zero((source.bias - 127) * one)
+        above_least = magnitude.saturating_subtract((source.bias - 127) * one)
     # With no mantissa there is no even neighbour, and a tie goes up.
     rounding = "nearest_away" if rounding == "nearest" else rounding
     return shift_rounding(above_least, magnitude.like(source.mantissa_bits), rounding, source.negative, noise)

@@ -97,7 +97,7 @@ def encode_by_adding(source: Unrounded, work: Type, format: FloatFormat, convers
         limit = work.pattern(format.max + 2.0 ** (max(top_exponent(format), 1 - format.bias) - format.mantissa_bits))
     clamped = source.magnitude.minimum(limit)
     power = _leading_power(clamped, source, format)
-    large = power.plus(power >> spare_bits).plus(
+    large = power.add_without_wrapping(power >> spare_bits).add_without_wrapping(
         (spare_bits << source.mantissa_bits) - (least_field << format.mantissa_bits)
     )
     total = (clamped.bitcast(work) + large.bitcast(work)).raw
@@ -148,7 +148,7 @@ def with_specials(bits: Value, codes: Value, format: FloatFormat, wide: FloatFor
 def widen(codes: Value, format: FloatFormat, wide: FloatFormat) -> Value:
     """Exact, where every nonzero value is a normal number of `wide`."""
     codes, magnitude = _parts(codes, format, wide)
-    shift = magnitude.leading_zeros().less_or_zero(wide.bits - 1 - format.mantissa_bits)
+    shift = magnitude.leading_zeros().saturating_subtract(wide.bits - 1 - format.mantissa_bits)
     aligned = magnitude << (shift + (wide.mantissa_bits - format.mantissa_bits))
     bits = select(magnitude > 0, aligned + (((wide.bias - format.bias) - shift) << wide.mantissa_bits), 0)
     return with_specials(with_sign(bits, codes, format, wide), codes, format, wide)

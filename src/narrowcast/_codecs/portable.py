@@ -9,10 +9,10 @@ from narrowcast._spec.formats import FLOAT32, FloatFormat, Format, IntFormat
 
 def encode(source: Unrounded, conversion: Conversion, noise: Value | None) -> Value:
     """Codes from float32 or float64."""
-    if isinstance(conversion.target, FloatFormat):
-        return floats.encode(source, conversion.target, conversion, noise)
-    if isinstance(conversion.target, IntFormat):
-        return integers.encode(source, conversion.target, conversion, noise)
+    if isinstance(conversion.result, FloatFormat):
+        return floats.encode(source, conversion.result, conversion, noise)
+    if isinstance(conversion.result, IntFormat):
+        return integers.encode(source, conversion.result, conversion, noise)
     return exponents.encode(source, conversion, noise)
 
 

@@ -61,7 +61,7 @@ def shift_rounding(
     unit = significand.like(1) << held
     if rounding == "stochastic":
         assert noise is not None
-        fraction = (significand >> shift.less_or_zero(16).minimum(width - 1)) << (16 - shift.minimum(16))
+        fraction = (significand >> shift.saturating_subtract(16).minimum(width - 1)) << (16 - shift.minimum(16))
         return (significand >> held) + (((fraction & 0xFFFF) + noise.convert(significand.type)) >> 16)
     increment = {
         "nearest": (unit >> 1) - 1 + ((significand >> held) & 1),

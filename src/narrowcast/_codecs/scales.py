@@ -3,7 +3,7 @@
 import math
 
 from narrowcast._codecs import exponents, floats
-from narrowcast._codecs.conversion import cast, to_float32
+from narrowcast._codecs.conversion import cast
 from narrowcast._ir.types import F32, S32, U8
 from narrowcast._ir.values import Value, constant, select
 from narrowcast._spec.formats import (
@@ -31,12 +31,6 @@ def tensor_scale(largest: Value, scheme: Scheme) -> Value:
     return select(largest > 0, quotient.raw.maximum(F32.pattern(LEAST_TENSOR_SCALE)), F32.pattern(1)).bitcast(F32)
 
 
-def scale_value(codes: Value, scheme: Scheme, tensor: Value | None) -> Value:
-    """What a block's elements are multiplied by."""
-    stored = to_float32(codes, scheme.scale)
-    return stored if tensor is None else stored * tensor
-
-
 def with_nan(codes: Value, bad: Value, scheme: Scheme) -> Value:
     return select(bad, floats.nan_code(scheme.scale) if isinstance(scheme.scale, FloatFormat) else exponents.NAN, codes)
 
@@ -53,7 +47,7 @@ def _exponent(amax: Value, scheme: Scheme, rule: str) -> Value:
     bits = amax.bitcast(S32)
     if top_exponent(element) < 1:
         # Only here can a subnormal amax give a code above 0. Normalising it takes its exponent field below 1.
-        shift = amax.leading_zeros().less_or_zero(8)
+        shift = amax.leading_zeros().saturating_subtract(8)
         bits = ((amax << shift) - (shift << 23)).bitcast(S32)
     # Each rule adds one to the exponent from some mantissa on, so adding the rest of the way carries into it.
     carry = 0

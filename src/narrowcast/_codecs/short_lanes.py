@@ -32,9 +32,9 @@ def encode_by_doubling(source: Unrounded, format: FloatFormat, conversion: Conve
     """
     saturates = conversion.overflow == "saturate"
     clamped = source.magnitude.minimum(BF16.pattern(format.max) + (0 if saturates else _BINADE))
-    count = clamped.less_or_zero(BF16.pattern(least_positive(format)) - 2 * _BINADE)
+    count = clamped.saturating_subtract(BF16.pattern(least_positive(format)) - 2 * _BINADE)
     for binade in range(format.mantissa_bits + 1):
-        count += count.less_or_zero(256 << binade)
+        count += count.saturating_subtract(256 << binade)
     if conversion.rounding in ("up", "down"):
         count = count.maximum(clamped.minimum(1))
     magnitude = shift_rounding(count, count.like(8), conversion.rounding, source.negative)
@@ -65,7 +65,7 @@ def widen_with_offsets(codes: Value, format: FloatFormat, wide: FloatFormat) -> 
 def divide_by_powers(bits: Value, exponents: Value) -> Value:
     """Each group of finite bfloat16 values over its E8M0 code. A quotient under 2^-38 is only known to be so."""
     fields = (exponents.convert(U16) * _BINADE).repeat(bits.lanes // exponents.lanes)
-    return ((bits & ~_SIGN) + BFLOAT16.bias * _BINADE).less_or_zero(fields) | bits & _SIGN
+    return ((bits & ~_SIGN) + BFLOAT16.bias * _BINADE).saturating_subtract(fields) | bits & _SIGN
 
 
 def multiply_by_powers(bits: Value, exponents: Value, all_finite: bool) -> Value:

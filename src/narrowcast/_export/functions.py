@@ -22,6 +22,7 @@ from narrowcast._spec.formats import (
     is_narrow,
     least_positive,
 )
+from narrowcast._spec.numbers import largest_power_of_two_dividing
 
 _INT4_OVER_16 = IntFormat(4, fraction_bits=4)
 _WORTH_THE_TEXT = 0.9
@@ -104,7 +105,7 @@ def packings(formats: Sequence[Format]) -> list[tuple[int, str]]:
 
 def packers(bits: int, order: str, target: Target) -> tuple[Function, Function]:
     """Packing and unpacking, of the fewest codes that fill whole words."""
-    lanes = 32 // (bits & -bits)
+    lanes = 32 // largest_power_of_two_dividing(bits)
     packed = packing.pack(packing.unpack(argument("x", U8, lanes), bits, None), bits, order)
     unpacked = packing.unpack(argument("x", U8, lanes * bits // 8), bits, order)
     return _function(packed, lanes, target), _function(unpacked, lanes, target)

@@ -41,7 +41,8 @@ class _Writer:
         choices = [methods(architecture.target) for architecture in self._architectures]
         if not any(function for choice in choices for function in choice.values()):
             return ""
-        branches = [position for position, choice in enumerate(choices) if choices[position + 1 :][:1] != [choice]]
+        older = [*choices[1:], None]
+        branches = [position for position, choice in enumerate(choices) if choice != older[position]]
         limit = ""
         if len(branches) > 1 and choices[0] == choices[-1]:
             # The newest architectures have lost an instruction.
@@ -51,9 +52,12 @@ class _Writer:
         for position in branches:
             if len(branches) > 1:
                 condition = self._architectures[position].condition
-                lines.append(f"#{'elif' if lines[1:] else 'if'} {condition}{limit}" if condition else "#else")
+                directive = "#if" if position == branches[0] else "#elif"
+                lines.append(f"{directive} {condition}{limit}" if condition else "#else")
             lines.append(self._members(choices[position], position))
-        return "\n".join([*lines, *["#endif"] * (len(branches) > 1), "};\n"])
+        if len(branches) > 1:
+            lines.append("#endif")
+        return "\n".join([*lines, "};\n"])
 
     def instructions(self) -> Iterator[str]:
         by_age = sorted(self._instructions, key=self._instructions.__getitem__, reverse=True)

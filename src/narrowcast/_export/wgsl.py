@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from narrowcast._backends.webgpu.printer import WGSL
+from narrowcast._backends.webgpu.target import WGSL
 from narrowcast._export import functions
 from narrowcast._export.functions import Function
 from narrowcast._export.names import description
@@ -14,7 +14,9 @@ _HALVES = {"f16": FLOAT16, "bf16": BFLOAT16}
 
 
 def _words(count: int) -> str:
-    return "u32" if count == 1 else f"vec{count}<u32>" if count <= 4 else f"array<u32, {count}>"
+    if count == 1:
+        return "u32"
+    return f"vec{count}<u32>" if count <= 4 else f"array<u32, {count}>"
 
 
 def _function(name: str, function: Function, arguments: int = 1) -> str:

@@ -1,23 +1,39 @@
-"""A kernel, and the nodes through which it meets the outside: its arguments, its place in the launch, and memory."""
+"""A kernel, and the nodes through which it meets the outside: its arguments, its place in the launch, and memory.
 
+Accesses happen in the order of their dependence, and in no other order that a kernel may rely on. That is enough for a
+buffer that is only read, or only written, since its stores must not overlap.
+
+A buffer that is both read and written is *updated*. Each store to it must depend on each of its other accesses, or they
+on the store. Where no value flows between two of them, `control.after` makes the later one's size wait:
+
+    written = store("scratch", value, offset, size)
+    again = load("scratch", value.type, value.lanes, offset, after(size, written))
+
+The verifier refuses a kernel that leaves such an order open.
+"""
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from narrowcast._ir.operations import Kind
 from narrowcast._ir.types import NOTHING, U32, U64, Type
 from narrowcast._ir.values import Value, constant, node
+from narrowcast._spec.numbers import largest_power_of_two_dividing
 
 ITEMS = "items"
 """The name of the loop that a back end wraps around a kernel."""
 
 
 class Kernel(NamedTuple):
-    """The effects of one work item. Items are independent, and `team` threads run each together."""
+    """The effects of one work item. Items are independent, and a group of threads runs each together."""
 
     name: str
     buffers: tuple[str, ...]
     numbers: tuple[str, ...]
     effects: tuple[Value, ...]
-    team: int = 1
-    streams: bool = False
+    thread_group: int = 1
+    """How many threads share an item."""
+    nontemporal: bool = False
     """Whether stores may go around the cache. Their buffers then start at multiples of 16 bytes."""
 
 
@@ -43,19 +59,18 @@ def item(type: Type) -> Value:
     return node("item", type, 1, (), (ITEMS,))
 
 
-def member(team: int) -> Value:
-    """This thread's place in its team."""
-    return node("member", U32, 1) if team > 1 else constant(0, U32)
+def thread_index(thread_group: int) -> Value:
+    return node("thread_index", U32, 1) if thread_group > 1 else constant(0, U32)
 
 
-def team_maximum(value: Value, team: int) -> Value:
-    """Each 32-bit lane's unsigned maximum over the team. Every member must reach it."""
-    return node("team_maximum", value.type, value.lanes, (value,)) if team > 1 else value
+def thread_group_maximum(value: Value, thread_group: int) -> Value:
+    return node("thread_group_maximum", value.type, value.lanes, (value,)) if thread_group > 1 else value
 
 
 def _access(buffer: str, type: Type, lanes: int, regular: bool, column_bits: int = 0) -> Access:
     size = lanes * type.bits // 8
-    return Access(buffer, size, min(16, size & -size) if regular else 0, column_bits)
+    alignment = min(16, largest_power_of_two_dividing(size)) if regular else 0
+    return Access(buffer, size, alignment, column_bits)
 
 
 def load(
@@ -70,7 +85,7 @@ def load_scalar(buffer: str, type: Type) -> Value:
 
 
 def prefetch(loaded: Value, distance: Value) -> Value:
-    """A hint, for vector targets alone, that the bytes so far past a load's will be wanted."""
+    """A hint that the bytes so far past a load's will be wanted."""
     offset, size = loaded.operands
     return node("prefetch", NOTHING, 0, (offset + distance, size), loaded.attribute)
 
@@ -85,3 +100,15 @@ def store(buffer: str, value: Value, offset: Value, size: Value, regular: bool =
 def store_maximum(buffer: str, value: Value, offset: Value, size: Value) -> Value:
     """Atomically raise the unsigned integer at `offset` to the one lane of `value`, unless `size` is zero."""
     return node("store_maximum", NOTHING, 0, (offset, size, value), _access(buffer, value.type, 1, regular=True))
+
+
+def is_access(value: Value) -> bool:
+    return value.kind in (Kind.LOAD, Kind.STORE)
+
+
+def updated_buffers(accesses: Iterable[Value]) -> set[str]:
+    """The buffers that these accesses both read and write."""
+    buffers: dict[Kind, set[str]] = {Kind.LOAD: set(), Kind.STORE: set()}
+    for access in accesses:
+        buffers[access.kind].add(access.attribute.buffer)
+    return buffers[Kind.LOAD] & buffers[Kind.STORE]

@@ -1,24 +1,6 @@
 """Nodes of the graph, and the operators that trace Python arithmetic into them.
 
-Operands have equal types and lane counts; the operators broadcast a Python number or a single lane. Integers wrap.
-Floats are IEEE 754, to nearest even, with subnormals; which NaN comes out is open.
-
-    constant                     the attribute holds each lane's bits
-    add, subtract, multiply      with the attribute FITS, the unsigned result is promised not to wrap
-    divide, remainder            unsigned; `divide` takes floats too
-    multiply_add                 floats, rounded once
-    minimum, maximum             for floats, open if either is NaN or both are zeros
-    and, or, xor                 integers and bools
-    shift_left, shift_right      by less than the width; a signed type shifts its sign in
-    leading_zeros, less, equal, select
-    any                          one bool from many
-    bitcast                      the same bytes, little-endian, as lanes of another type
-    convert                      integer or bool to integer, integer to float, float to float
-    shuffle                      the attribute indexes the operands' lanes, laid end to end
-    lookup                       (table, index), both bytes; the table's length is a power of two above every index
-    native                       a machine instruction, which the attribute describes
-
-`memory.py` and `control.py` define the rest, and `codecs/conversion.py` the nodes that lowering removes.
+The operators broadcast a Python number or a single lane. `operations.py` says what each operation means.
 """
 
 from __future__ import annotations
@@ -27,7 +9,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from narrowcast._ir.folding import fold
+from narrowcast._ir.folding import Constant, fold
+from narrowcast._ir.operations import OPERATIONS, Kind
 from narrowcast._ir.types import BOOL, U8, Type, unsigned
 
 FITS = "fits"
@@ -49,6 +32,10 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("a traced value has no truth value; use select")
+
+    @property
+    def kind(self) -> Kind:
+        return OPERATIONS[self.operation].kind
 
     def like(self, other: Operand) -> Value:
         """A Python number as a constant of this type."""
@@ -92,7 +79,10 @@ class Value:
         return self ^ self.type.mask
 
     def __neg__(self) -> Value:
-        return (self.raw ^ 1 << (self.type.bits - 1)).bitcast(self.type) if self.type.is_float else 0 - self
+        if not self.type.is_float:
+            return 0 - self
+        sign_bit = 1 << (self.type.bits - 1)
+        return (self.raw ^ sign_bit).bitcast(self.type)
 
     def __lshift__(self, count: Operand) -> Value:
         return self._binary("shift_left", count)
@@ -109,7 +99,7 @@ class Value:
     def equals(self, other: Operand) -> Value:
         return self._binary("equal", other, type=BOOL)
 
-    def plus(self, other: Operand) -> Value:
+    def add_without_wrapping(self, other: Operand) -> Value:
         """A sum that cannot wrap, so narrow lanes can share one 32-bit addition. A Python number may be negative."""
         if not isinstance(other, Value) and other < 0:
             return self._binary("subtract", -other, FITS)
@@ -124,9 +114,12 @@ class Value:
     def clamp(self, least: Operand, most: Operand) -> Value:
         return self.maximum(least).minimum(most)
 
-    def less_or_zero(self, other: Operand) -> Value:
+    def saturating_subtract(self, other: Operand) -> Value:
         """The unsigned difference, or zero where it would be negative."""
-        return self.maximum(other) - other
+        return self._binary("saturating_subtract", other)
+
+    def ceiling_divide(self, divisor: Value | int) -> Value:
+        return (self + (divisor - 1)) // divisor
 
     def multiply_add(self, factor: Value, addend: Value) -> Value:
         operands = broadcast(self, factor, addend)
@@ -154,6 +147,10 @@ class Value:
     def __getitem__(self, lanes: slice) -> Value:
         return shuffle([self], range(self.lanes)[lanes])
 
+    def spread_over(self, model: Value) -> Value:
+        """Each lane repeated for its group of the model's lanes."""
+        return self.repeat(model.lanes // self.lanes)
+
     def repeat(self, times: int) -> Value:
         """Each lane so many times in a row."""
         return shuffle([self], [lane // times for lane in range(self.lanes * times)])
@@ -171,20 +168,12 @@ class Value:
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
-_RIGHT_IDENTITY = {
-    "add": 0,
-    "subtract": 0,
-    "or": 0,
-    "xor": 0,
-    "shift_left": 0,
-    "shift_right": 0,
-    "multiply": 1,
-    "divide": 1,
-}
 
 
 def node(operation: str, type: Type, lanes: int, operands: Sequence[Value] = (), attribute: Any = None) -> Value:
     """The one node with these fields, or a simpler one of the same value."""
+    if operation not in OPERATIONS:
+        raise ValueError(f"the IR has no operation {operation!r}")
     if operands and (simpler := _simplified(operation, type, lanes, operands, attribute)) is not None:
         return simpler
     key = (operation, type, lanes, tuple(operands), attribute)
@@ -213,18 +202,24 @@ def _simplified(operation: str, type: Type, lanes: int, operands: Sequence[Value
         if operation == "shuffle":
             joined = [pattern for operand in operands for pattern in operand.attribute]
             return patterns([joined[index] for index in attribute], type)
-        if folded := fold(operation, type, [(operand.type, operand.attribute) for operand in operands]):
+        if folded := fold(operation, type, [Constant(operand.type, operand.attribute) for operand in operands]):
             return patterns(folded, type)
-    if operation == "select" and (first.uniform is not None or operands[1] is operands[2]):
-        return operands[1 if first.uniform else 2]
-    if len(operands) != 2 or type.is_float or lanes != first.lanes:
-        return None
-    second = operands[1]
-    if operation in ("add", "multiply", "and", "or", "xor") and first.operation == "constant":
+    if operation == "select":
+        condition, chosen, otherwise = operands
+        if condition.uniform is not None or chosen is otherwise:
+            return chosen if condition.uniform else otherwise
+    if len(operands) == 2 and not type.is_float and lanes == first.lanes:
+        return _simplified_by_constant(operation, type, *operands)
+    return None
+
+
+def _simplified_by_constant(operation: str, type: Type, first: Value, second: Value) -> Value | None:
+    """x + 0, x * 0 and their like."""
+    if OPERATIONS[operation].commutes and first.operation == "constant":
         first, second = second, first
     if (number := second.uniform) is None:
         return None
-    if number == _RIGHT_IDENTITY.get(operation) or (operation, number) == ("and", type.mask):
+    if number == OPERATIONS[operation].identity or (operation, number) == ("and", type.mask):
         return first
     if (operation, number) in (("multiply", 0), ("and", 0), ("remainder", 1)):
         return first.like(0)

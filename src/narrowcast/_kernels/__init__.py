@@ -1,1 +1,1 @@
-"""The kernels behind the public calls, and how each is cut into work items."""
+"""What one work item does, on any machine. Nothing here knows the target."""

@@ -6,16 +6,19 @@ from narrowcast._codecs.noise import noise
 from narrowcast._ir import memory
 from narrowcast._ir.types import BOOL, F32, F64, U32, U64, Type
 from narrowcast._ir.values import Value, select
-from narrowcast._kernels.tiles import Step, Stream
+from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.tiles import Step
 from narrowcast._spec.formats import FLOAT32, FLOAT64, UINT8, Format
 
 ValueType: TypeAlias = Format | Type
 """What an array holds: a format, or else bools or integers of more than 8 bits."""
 
 
-def read_values(step: Step, stream: Stream, type: ValueType) -> tuple[Value, Format]:
+def read_values(step: Step, buffer: Buffer, type: ValueType) -> tuple[Value, Format]:
     """Codes, and the format that they are in."""
-    return as_format(step.load(stream._replace(bits=8) if type == BOOL else stream), type)
+    if type == BOOL:
+        buffer = buffer._replace(bits=8)
+    return as_format(step.load(buffer), type)
 
 
 def as_format(codes: Value, type: ValueType) -> tuple[Value, Format]:
@@ -42,7 +45,9 @@ class Scalar(NamedTuple):
         """A float32. The host checks a number; it cannot wait for an array, so a bad one acts as NaN."""
         bits = self.bits(U32)
         if self.in_memory:
-            bits = select(bits - F32.pattern(least) > F32.pattern(most) - F32.pattern(least), 0x7FC00000, bits)
+            # The subtraction wraps below `least`, so one comparison tests both limits.
+            is_outside = bits - F32.pattern(least) > F32.pattern(most) - F32.pattern(least)
+            bits = select(is_outside, 0x7FC00000, bits)
         return bits.bitcast(F32)
 
 

@@ -1,55 +1,21 @@
 """The one traversal that every kernel uses.
 
 An array is a stack of matrices. A work item is a tile of one matrix, and a tile is walked in steps of `lanes` columns.
-Where rows need no padding and share no blocks, the planner presents the whole array as one row.
+Where rows need no padding and share no blocks, the schedule presents the whole array as one row.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from narrowcast._codecs.packing import pack, unpack
 from narrowcast._ir import memory
 from narrowcast._ir.control import loop, repeat
 from narrowcast._ir.types import U8, U16, U32, Type, unsigned
 from narrowcast._ir.values import Value, constant, patterns, select
+from narrowcast._kernels.buffers import Buffer
 
 GEOMETRY = ("rows", "columns", "tile_rows", "tile_columns", "tiles_down", "tiles_across")
 """The numbers that every launch passes first. `rows` counts one matrix's."""
-
-
-def ceiling_divide(dividend: Value, divisor: Value | int) -> Value:
-    return (dividend + (divisor - 1)) // divisor
-
-
-class Stream(NamedTuple):
-    """A buffer with one code of `bits` bits for each element."""
-
-    name: str
-    bits: int
-    packing: str | None = None
-    row_multiple: int = 1
-    """Rows are padded to a multiple of so many bytes."""
-
-    @property
-    def stored_bits(self) -> int:
-        return self.bits if self.packing else unsigned(self.bits).bits
-
-    def row_size(self, columns: int) -> int:
-        return -(-columns * self.stored_bits // (8 * self.row_multiple)) * self.row_multiple
-
-    def size_of(self, count: Value, multiple: int = 1) -> Value:
-        """The bytes that hold `count` codes. Dividing first keeps the product within the index type."""
-        common = math.gcd(self.stored_bits, 8)
-        group, size = 8 // common, self.stored_bits // common
-        exact = count // group * size + ceiling_divide(count % group * self.stored_bits, 8)
-        return ceiling_divide(exact, multiple) * multiple
-
-    def offset_of(self, column: Value) -> Value:
-        """Where a step starts in its row, which is always at a whole byte."""
-        common = math.gcd(self.stored_bits, 8)
-        return column // (8 // common) * (self.stored_bits // common)
 
 
 @dataclass(frozen=True)
@@ -59,16 +25,17 @@ class Tiling:
     lanes: int
     tile_rows: int | None
     tile_columns: int | None
-    team: int
+    thread_group: int
+    """How many threads share a tile."""
     unrolled: int | None
-    """How many steps each member of the team takes, written out. None for a loop."""
+    """How many steps each thread takes, written out. None for a loop."""
     one_row: bool
     padded: bool
     """Whether a packed row ends in padding, which must be written as zeros."""
     regular: bool
     """Whether every step is whole or empty. On a GPU, every buffer must also start at a multiple of 16 bytes."""
     index: Type
-    streams: bool = False
+    nontemporal: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,39 +57,43 @@ class Step:
         """The row-major index of the first lane."""
         return self.row * memory.number("columns", self.tiling.index) + self.column
 
-    def _place(self, stream: Stream) -> tuple[Value, Value, bool, int]:
+    def _access(self, buffer: Buffer) -> tuple[Value, Value, bool, int]:
         """The last arguments of a load or a store."""
         tiling = self.tiling
-        pitch = stream.size_of(memory.number("columns", tiling.index), stream.row_multiple)
-        size = self.count if tiling.regular else stream.size_of(self.count, 4 if stream.packing == "interleaved" else 1)
-        column_bits = 0 if tiling.tile_rows == 1 else stream.stored_bits
-        return self.row * pitch + stream.offset_of(self.column), size, tiling.regular, column_bits
+        pitch = buffer.size_of(memory.number("columns", tiling.index), buffer.row_multiple)
+        if tiling.regular:
+            # Any size but zero stands for the whole step.
+            size = self.count
+        else:
+            size = buffer.size_of(self.count, multiple=4 if buffer.packing == "interleaved" else 1)
+        column_bits = 0 if tiling.tile_rows == 1 else buffer.stored_bits
+        return self.row * pitch + buffer.offset_of(self.column), size, tiling.regular, column_bits
 
-    def load(self, stream: Stream) -> Value:
+    def load(self, buffer: Buffer) -> Value:
         lanes = self.tiling.lanes
-        if stream.bits > 8:
-            return memory.load(stream.name, unsigned(stream.bits), lanes, *self._place(stream))
-        stored = memory.load(stream.name, U8, lanes * stream.stored_bits // 8, *self._place(stream))
-        return unpack(stored, stream.bits, stream.packing)
+        if buffer.bits > 8:
+            return memory.load(buffer.name, unsigned(buffer.bits), lanes, *self._access(buffer))
+        stored = memory.load(buffer.name, U8, lanes * buffer.stored_bits // 8, *self._access(buffer))
+        return unpack(stored, buffer.bits, buffer.packing)
 
-    def prefetch(self, stream: Stream, columns: Value) -> Value:
-        """Ask for the step that lies so many columns on, in a stream that is not packed."""
-        loaded = memory.load(stream.name, unsigned(stream.bits), self.tiling.lanes, *self._place(stream))
-        return memory.prefetch(loaded, stream.offset_of(columns))
+    def prefetch(self, buffer: Buffer, columns: Value) -> Value:
+        """Ask for the step that lies so many columns on, in a buffer that is not packed."""
+        loaded = memory.load(buffer.name, unsigned(buffer.bits), self.tiling.lanes, *self._access(buffer))
+        return memory.prefetch(loaded, buffer.offset_of(columns))
 
-    def store(self, stream: Stream, codes: Value) -> Value:
-        if stream.packing and self.tiling.padded:
+    def store(self, buffer: Buffer, codes: Value) -> Value:
+        if buffer.packing and self.tiling.padded:
             codes = select(self.valid, codes, 0)
-        return memory.store(stream.name, pack(codes, stream.bits, stream.packing), *self._place(stream))
+        return memory.store(buffer.name, pack(codes, buffer.bits, buffer.packing), *self._access(buffer))
 
 
 class Tile:
-    """The current work item."""
+    """The current work item. It is never empty. A *band* is a row of tiles, counted through all the matrices."""
 
     def __init__(self, tiling: Tiling) -> None:
         self.tiling = tiling
         self.item = memory.item(tiling.index)
-        self.member = memory.member(tiling.team)
+        self.thread_index = memory.thread_index(tiling.thread_group)
         self.columns = self._size("tile_columns", tiling.tile_columns)
         band, across = self.item.like(0), self.item
         if not tiling.one_row:
@@ -142,9 +113,11 @@ class Tile:
     def _step(self, down: Value, across: Value) -> Step:
         tiling, start = self.tiling, across * self.tiling.lanes
         count = start.like(tiling.lanes)
+        # One thread that loops along one row stops at its end. Any other walk may pass the end, with empty steps.
+        stops_in_time = tiling.thread_group == 1 and tiling.tile_rows == 1 and tiling.unrolled is None
         if not tiling.regular:
-            count = self._width.less_or_zero(start).minimum(count)
-        elif start.uniform != 0 and not (tiling.team == 1 and tiling.tile_rows == 1 and tiling.unrolled is None):
+            count = self._width.saturating_subtract(start).minimum(count)
+        elif start.uniform != 0 and not stops_in_time:
             count = select(start < self._width, count, 0)
         if tiling.tile_rows != 1:
             count = select(down < self._height, count, 0)
@@ -152,11 +125,11 @@ class Tile:
 
     @property
     def _steps_across(self) -> Value:
-        return ceiling_divide(self.columns.convert(U32), self.tiling.lanes)
+        return self.columns.convert(U32).ceiling_divide(self.tiling.lanes)
 
     def _turn(self, turn: Value) -> Step:
-        """This member's step at a turn. The team takes neighbouring steps, so that its accesses coalesce."""
-        place = turn * self.tiling.team + self.member
+        """This thread's step at a turn. A group takes neighbouring steps, so that its accesses coalesce."""
+        place = turn * self.tiling.thread_group + self.thread_index
         if self.tiling.tile_rows == 1:
             return self._step(place.like(0), place)
         return self._step(place // self._steps_across, place % self._steps_across)
@@ -164,19 +137,21 @@ class Tile:
     @property
     def _turns(self) -> Value:
         if self.tiling.tile_rows == 1:
-            return ceiling_divide(self._width, self.tiling.lanes * self.tiling.team)
-        return ceiling_divide(self._height * self._steps_across, self.tiling.team)
+            return self._width.ceiling_divide(self.tiling.lanes * self.tiling.thread_group)
+        return (self._height * self._steps_across).ceiling_divide(self.tiling.thread_group)
 
     def fold(self, initial: Sequence[Value], update: Callable[..., Sequence[Value]]) -> Sequence[Value]:
-        """The values after `update(step, *values)` for each of this member's steps, in row-major order."""
+        """The values after `update(step, *values)` for each of this thread's steps, in row-major order."""
         if self.tiling.unrolled is None:
-            return loop(self._turns, initial, lambda turn, *values: update(self._turn(turn), *values))
+            return loop(
+                self._turns, initial, lambda turn, *values: update(self._turn(turn), *values), may_be_empty=False
+            )
         for turn in range(self.tiling.unrolled):
             initial = update(self._turn(constant(turn, U32)), *initial)
         return initial
 
     def each(self, body: Callable[[Step], Sequence[Value]]) -> list[Value]:
-        """The effects of `body` for each of this member's steps."""
+        """The effects of `body` for each of this thread's steps."""
         if self.tiling.unrolled is None:
-            return [repeat(self._turns, lambda turn: body(self._turn(turn)))]
+            return [repeat(self._turns, lambda turn: body(self._turn(turn)), may_be_empty=False)]
         return [effect for turn in range(self.tiling.unrolled) for effect in body(self._turn(constant(turn, U32)))]

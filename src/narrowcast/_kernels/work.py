@@ -7,7 +7,6 @@ from typing import NamedTuple
 from narrowcast._ir.memory import Kernel
 from narrowcast._ir.values import Value
 from narrowcast._kernels.tiles import GEOMETRY, Tile, Tiling
-from narrowcast._lowering.target import Target
 
 
 class Work(ABC):
@@ -16,11 +15,11 @@ class Work(ABC):
     @property
     @abstractmethod
     def buffers(self) -> tuple[str, ...]:
-        """The arrays that a launch takes, in order."""
+        """The names of the arrays that a launch takes."""
 
     @property
     def numbers(self) -> tuple[str, ...]:
-        """The 64-bit numbers that a launch takes, in order."""
+        """The names of the 64-bit numbers that a launch takes."""
         return ()
 
     @property
@@ -29,12 +28,12 @@ class Work(ABC):
         return False
 
     @abstractmethod
-    def effects(self, tile: Tile, target: Target) -> Sequence[Value]: ...
+    def effects(self, tile: Tile) -> Sequence[Value]: ...
 
-    def kernel(self, tiling: Tiling, target: Target) -> Kernel:
-        effects = tuple(self.effects(Tile(tiling), target))
+    def kernel(self, tiling: Tiling) -> Kernel:
+        effects = tuple(self.effects(Tile(tiling)))
         name = f"narrowcast_{type(self).__name__.lower()}"
-        return Kernel(name, self.buffers, GEOMETRY + self.numbers, effects, tiling.team, tiling.streams)
+        return Kernel(name, self.buffers, GEOMETRY + self.numbers, effects, tiling.thread_group, tiling.nontemporal)
 
 
 class Launch(NamedTuple):

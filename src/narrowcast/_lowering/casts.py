@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from narrowcast._codecs import floats, integers, portable, short_lanes
-from narrowcast._codecs.conversion import Conversion
+from narrowcast._codecs.conversion import LANE_TYPES, Conversion
 from narrowcast._codecs.rounding import Unrounded
-from narrowcast._ir.types import BF16, F16, F32, F64, U16, U32, Type
+from narrowcast._ir.types import BF16, F32, F64, U16, U32
 from narrowcast._ir.values import Value, patterns, tabulate
 from narrowcast._lowering.target import Target
 from narrowcast._spec.formats import (
     BFLOAT16,
-    FLOAT16,
     FLOAT32,
     FLOAT64,
     FloatFormat,
@@ -19,8 +18,6 @@ from narrowcast._spec.formats import (
     has_infinity,
     is_narrow,
 )
-
-LANE_TYPES: dict[Format, Type] = {FLOAT16: F16, BFLOAT16: BF16, FLOAT32: F32, FLOAT64: F64}
 
 
 def lower_conversion(value: Value, target: Target) -> Value | None:
@@ -52,17 +49,17 @@ def _cast(codes: Value, conversion: Conversion, noise: Value | None, target: Tar
     shortcut = _from_narrow if is_narrow(source) else _from_short_float
     if (converted := shortcut(codes, conversion, target)) is not None:
         return converted
-    if _is_exact(conversion) and conversion.target == FLOAT32:
+    if _is_exact(conversion) and conversion.result == FLOAT32:
         return _widen(codes, source, target)
     widened = _cast(codes, Conversion(source, FLOAT32, "nearest", "nonfinite"), None, target)
-    if _is_exact(conversion) and conversion.target == BFLOAT16:
+    if _is_exact(conversion) and conversion.result == BFLOAT16:
         return (widened >> 16).convert(U16)
     return _cast(widened, conversion._replace(source=FLOAT32), noise, target)
 
 
 def _is_exact(conversion: Conversion) -> bool:
     """Whether a short format goes to a wide one that holds all its values. bfloat16 holds every narrow format's."""
-    holds = conversion.target.bits >= 32 or (conversion.target == BFLOAT16 and is_narrow(conversion.source))
+    holds = conversion.result.bits >= 32 or (conversion.result == BFLOAT16 and is_narrow(conversion.source))
     return holds and (conversion.overflow == "nonfinite" or not has_infinity(conversion.source))
 
 
@@ -77,7 +74,7 @@ def _widen(codes: Value, source: Format, target: Target) -> Value:
 
 
 def _from_narrow(codes: Value, conversion: Conversion, target: Target) -> Value | None:
-    source, wanted = conversion.source, conversion.target
+    source, wanted = conversion.source, conversion.result
     has_pairs = ("multiply", BF16) in target.pairs and codes.lanes > 1
     in_pairs = has_pairs and isinstance(source, FloatFormat) and floats.multiplier_can_widen(source, BFLOAT16)
     # For a few lanes, as a step's scales are, a table's registers cost more than its lookups save.
@@ -86,7 +83,7 @@ def _from_narrow(codes: Value, conversion: Conversion, target: Target) -> Value 
     by_offsets = has_tables and isinstance(source, FloatFormat) and short_lanes.offsets_suit(source, BFLOAT16)
     keeps_infinity = conversion.overflow == "nonfinite" or not has_infinity(source)
     if wanted == FLOAT32 and _is_exact(conversion) and (in_pairs or in_table or by_offsets):
-        return _cast(codes, conversion._replace(target=BFLOAT16), None, target).convert(U32) << 16
+        return _cast(codes, conversion._replace(result=BFLOAT16), None, target).convert(U32) << 16
     if in_pairs and wanted.bits == 16 and keeps_infinity:
         assert isinstance(source, FloatFormat) and isinstance(wanted, FloatFormat)
         if floats.multiplier_can_widen(source, wanted):
@@ -105,7 +102,7 @@ def _from_narrow(codes: Value, conversion: Conversion, target: Target) -> Value 
 
 
 def _from_short_float(codes: Value, conversion: Conversion, target: Target) -> Value | None:
-    source, wanted = conversion.source, conversion.target
+    source, wanted = conversion.source, conversion.result
     if not isinstance(wanted, FloatFormat) or not encodes_in_short_lanes(conversion, target):
         return None
     if target.words:
@@ -115,7 +112,7 @@ def _from_short_float(codes: Value, conversion: Conversion, target: Target) -> V
 
 def encodes_in_short_lanes(conversion: Conversion, target: Target) -> bool:
     """Whether a 16-bit float is quicker to encode as it is than as a float32."""
-    source, wanted = conversion.source, conversion.target
+    source, wanted = conversion.source, conversion.result
     if not target.words:
         return short_lanes.doubling_suits(conversion)
     if ("minimum", U16) not in target.pairs or conversion.rounding != "nearest" or not is_narrow(wanted):
@@ -132,7 +129,7 @@ def _has_native(conversion: Conversion, target: Target) -> bool:
 
 
 def _from_long_float(codes: Value, conversion: Conversion, noise: Value | None, target: Target) -> Value:
-    source, wanted = conversion.source, conversion.target
+    source, wanted = conversion.source, conversion.result
     unrounded = Unrounded.of(codes, source)
     if wanted == source:
         return floats.saturate(unrounded) if conversion.overflow == "saturate" else codes

@@ -17,8 +17,9 @@ def _joined(low: Value, high: Value, model: Value) -> Value:
 
 def _less(left: Value, right: Value) -> Value:
     (a, a_high), (b, b_high) = _halves(left), _halves(right)
-    flip = left.type.is_signed << 31
-    return (a_high ^ flip < b_high ^ flip) | a_high.equals(b_high) & (a < b)
+    # With their sign bits flipped, signed integers compare as unsigned ones.
+    flip = 1 << 31 if left.type.is_signed else 0
+    return ((a_high ^ flip) < (b_high ^ flip)) | (a_high.equals(b_high) & (a < b))
 
 
 def _high_product(a: Value, b: Value) -> Value:
@@ -64,13 +65,16 @@ def lower_long_integer(value: Value) -> Value | None:
         case "divide" | "remainder" if (power := right.uniform) and power.bit_count() == 1:
             return left >> (power.bit_length() - 1) if operation == "divide" else left & (power - 1)
         case "divide" | "remainder":
-            return _long_division(left, right)[operation == "remainder"]
+            quotient, remainder = _long_division(left, right)
+            return quotient if operation == "divide" else remainder
         case "less":
             return _less(left, right)
         case "equal":
             return a.equals(b) & a_high.equals(b_high)
-        case "minimum" | "maximum":
-            return select(_less(left, right), *(operands if operation == "minimum" else operands[::-1]))
+        case "minimum":
+            return select(_less(left, right), left, right)
+        case "maximum":
+            return select(_less(left, right), right, left)
         case "shift_left" | "shift_right" if right.uniform is None:
             return _shift(left, b, operation == "shift_left")
     return None

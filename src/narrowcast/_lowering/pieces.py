@@ -3,10 +3,11 @@
 LLVM would do so too, but only after analyses whose time grows much faster than the number of lanes.
 """
 
+from narrowcast._ir.operations import Kind
 from narrowcast._ir.values import Value, concatenate, node, shuffle
+from narrowcast._spec.numbers import is_power_of_two
 
 _LONGEST = 64
-_NOT_LANE_BY_LANE = ("constant", "shuffle", "load", "result", "carried")
 
 
 def _is_joined(value: Value) -> bool:
@@ -25,22 +26,18 @@ def _piece(value: Value, position: int, count: int) -> Value:
 
 
 def cut_into_pieces(value: Value) -> Value | None:
-    if value.operation in _NOT_LANE_BY_LANE or value.lanes < 2 or value.lanes.bit_count() > 1:
+    if value.kind != Kind.LANEWISE or value.lanes < 2 or not is_power_of_two(value.lanes):
         return None
-    table = value.operands[: value.operation == "lookup"]
-    operands = value.operands[len(table) :]
-    count = max([value.lanes // _LONGEST, *(len(operand.operands) for operand in operands if _is_joined(operand))])
-    if count < 2 or any(lanes % count for lanes in (value.lanes, *(operand.lanes for operand in operands))):
+    # Every piece of a lookup needs the whole table.
+    uncut_count = 1 if value.operation == "lookup" else 0
+    uncut, operands = value.operands[:uncut_count], value.operands[uncut_count:]
+    # An operand that is already in pieces stays so.
+    operand_counts = [len(operand.operands) for operand in operands if _is_joined(operand)]
+    count = max([value.lanes // _LONGEST, *operand_counts])
+    if count < 2 or any(each.lanes % count for each in (value, *operands)):
         return None
-    return concatenate(
-        [
-            node(
-                value.operation,
-                value.type,
-                value.lanes // count,
-                [*table, *(_piece(operand, position, count) for operand in operands)],
-                value.attribute,
-            )
-            for position in range(count)
-        ]
-    )
+    pieces = []
+    for position in range(count):
+        cut = [_piece(operand, position, count) for operand in operands]
+        pieces.append(node(value.operation, value.type, value.lanes // count, [*uncut, *cut], value.attribute))
+    return concatenate(pieces)

@@ -4,11 +4,10 @@ import functools
 from typing import NamedTuple
 
 from narrowcast._codecs import arithmetic
-from narrowcast._codecs.conversion import cast
+from narrowcast._codecs.conversion import LANE_TYPES, cast
 from narrowcast._errors import BackendError
 from narrowcast._ir.types import F32, U32
 from narrowcast._ir.values import Value, argument, node, select
-from narrowcast._lowering.casts import LANE_TYPES
 
 _FORMATS = {type: format for format, type in LANE_TYPES.items()}
 
@@ -47,6 +46,7 @@ def lower_float(value: Value) -> Value | None:
     if left.type != F32:
         raise BackendError("this back end has no float64 arithmetic: convert to float32 first, or use the CPU")
     if operation in ("minimum", "maximum"):
-        return select(_call("less", left, right), *(operands if operation == "minimum" else operands[::-1]))
+        is_less = _call("less", left, right)
+        return select(is_less, left, right) if operation == "minimum" else select(is_less, right, left)
     called = _call(operation, left, right)
     return called.bitcast(F32) if value.type == F32 else called

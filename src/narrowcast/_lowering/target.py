@@ -34,6 +34,10 @@ class Target:
     casts: tuple[NativeCast, ...] = ()
     pairs: Mapping[tuple[str, Type], Instruction] = field(default_factory=dict)
     """Operations on two 16-bit lanes of a word. Float ones must handle subnormals at full speed."""
+    operations: frozenset[str] = frozenset()
+    """Of the operations that have a definition, those that the printer takes as they are."""
+    peepholes: tuple[Callable[[Value], Value | None], ...] = ()
+    """Rewrites of vector code that this machine needs, made last."""
     floats: bool = True
     """Whether float32 and float64 arithmetic follow IEEE 754. If not, integer code stands in for it."""
     multiply_add: bool = False

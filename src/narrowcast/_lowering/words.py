@@ -6,13 +6,14 @@ Afterwards a load yields its words through `result` nodes, a store takes its wor
 
 from collections.abc import Sequence
 
-from narrowcast._ir.control import branch_parts, loop_parts
+from narrowcast._ir.control import after, branch_parts, loop_parts
 from narrowcast._ir.graph import in_order
 from narrowcast._ir.types import BOOL, NOTHING, U32, unsigned
 from narrowcast._ir.values import Value, node
 from narrowcast._lowering.target import Target
 from narrowcast._lowering.wiring import Bits, Wiring, constant_bits
 from narrowcast._lowering.word_arithmetic import Lanes, WordArithmetic, cut, joined
+from narrowcast._spec.numbers import ceiling_divide
 
 
 def to_words(roots: Sequence[Value], target: Target) -> list[list[Value]]:
@@ -21,7 +22,7 @@ def to_words(roots: Sequence[Value], target: Target) -> list[list[Value]]:
 
 
 def _word_count(value: Value) -> int:
-    return -(-value.lanes * value.type.bits // 32)
+    return ceiling_divide(value.lanes * value.type.bits, 32)
 
 
 class _WordPass:
@@ -34,7 +35,7 @@ class _WordPass:
 
     def run(self, roots: Sequence[Value]) -> list[list[Value]]:
         ordered = in_order(roots)
-        self._initial = {value.attribute[0]: loop_parts(value)[1] for value in ordered if value.operation == "loop"}
+        self._initial = {value.attribute.name: loop_parts(value)[1] for value in ordered if value.operation == "loop"}
         for value in ordered:
             if value.type == NOTHING:
                 self._statements[value] = self._statement(value)
@@ -45,9 +46,10 @@ class _WordPass:
     def _words(self, values: Sequence[Value]) -> list[Value]:
         words = []
         for value in values:
-            words += (
-                [self._statements[value]] if value.type == NOTHING else self._wiring.words(joined(self._lanes[value]))
-            )
+            if value.type == NOTHING:
+                words.append(self._statements[value])
+            else:
+                words += self._wiring.words(joined(self._lanes[value]))
         return words
 
     def _scalar(self, value: Value) -> Value:
@@ -71,7 +73,7 @@ class _WordPass:
         else:
             operands = self._words(rest)
             if value.operation == "loop":
-                attribute = (attribute[0], sum(map(_word_count, loop_parts(value)[1])))
+                attribute = attribute._replace(carried=sum(map(_word_count, loop_parts(value)[1])))
         return node(value.operation, NOTHING, 0, (self._scalar(first), *operands), attribute)
 
     def _value(self, value: Value) -> Lanes:
@@ -82,7 +84,7 @@ class _WordPass:
             case "number" | "argument":
                 words = [node(operation, U32, 1, (), (attribute, word)) for word in range(_word_count(value))]
                 return self._from_words(words, value)
-            case "item" | "member" | "counter":
+            case "item" | "thread_index" | "counter":
                 return [self._wiring.bits_of(value)]
             case "carried":
                 name, position = attribute
@@ -91,8 +93,12 @@ class _WordPass:
                 return self._from_words(words, value)
             case "result":
                 source = value.operands[0]
-                models = (loop_parts if source.operation == "loop" else branch_parts)(source)[1]
-                return self._results(self._statements[source], sum(map(_word_count, models[:attribute])), value)
+                models = loop_parts(source)[1] if source.operation == "loop" else branch_parts(source)[1]
+                first = sum(map(_word_count, models[:attribute]))
+                return self._results(self._statements[source], first, value)
+            case "after":
+                waiting, *earlier = value.operands
+                return [self._wiring.bits_of(after(self._scalar(waiting), *self._words(earlier)))]
             case "load":
                 loaded = node("load", NOTHING, 0, [self._scalar(operand) for operand in value.operands], attribute)
                 return self._results(loaded, 0, value)
@@ -104,7 +110,8 @@ class _WordPass:
         operation, width, source = value.operation, value.type.bits, value.operands[0].type
 
         def extended(lane: Bits, length: int) -> Bits:
-            return (lane + (lane[-1] if source.is_signed else 0,) * length)[:length]
+            fill = lane[-1] if source.is_signed else 0
+            return (lane + (fill,) * length)[:length]
 
         if operation == "bitcast":
             return cut(joined(operands[0]), width)
@@ -130,7 +137,8 @@ class _WordPass:
             case "and" | "or" | "xor":
                 return arithmetic.bitwise(value.operation, value.type, *operands)
             case "equal" if value.operands[0].type == BOOL:
-                return arithmetic.bitwise("xor", BOOL, arithmetic.bitwise("xor", BOOL, *operands), [(1,)] * value.lanes)
+                differ = arithmetic.bitwise("xor", BOOL, *operands)
+                return arithmetic.bitwise("xor", BOOL, differ, [(1,)] * value.lanes)
             case "select":
                 return arithmetic.select(value.type if value.type == BOOL else unsigned(value.type.bits), *operands)
             case "any":

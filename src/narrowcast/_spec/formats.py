@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -122,7 +122,7 @@ class ExponentFormat(Format):
     __module__ = "narrowcast._formats"
 
 
-FormatLike: TypeAlias = Any
+FormatLike: TypeAlias = Annotated[Any, "format"]
 """A record, a name or alias, or a NumPy, ml_dtypes or torch dtype."""
 
 

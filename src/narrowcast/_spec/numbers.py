@@ -47,3 +47,7 @@ def float32_bits(value: float) -> int:
     if abs(value) >= 2.0**128 - 2.0**103:
         return sign | 0x7F800000
     return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def float32_value(bits: int) -> float:
+    return float(struct.unpack("<f", bits.to_bytes(4, "little"))[0])

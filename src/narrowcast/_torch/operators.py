@@ -1,71 +1,76 @@
 """One operator for each call, with a schema made from the call's signature.
 
-Its kernel is the call itself, and so is its shape function: the same checks and shapes, on meta tensors.
+Its implementation is the call itself, and so is its shape function: the same checks and shapes, on meta tensors.
 """
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from narrowcast._api import blocks, elements, swizzle
+# Importing a module of calls adds them to CALLS.
+from narrowcast._api import blocks, elements, swizzle  # noqa: F401
+from narrowcast._api.dispatch import CALLS, Call
 from narrowcast._api.quantized import Quantized, arrays_of
-from narrowcast._torch.parameters import KINDS
-
-STRAIGHT_THROUGH = ("cast", "round", "fake_quantize")
+from narrowcast._torch.parameters import KINDS, QUANTIZED_BY_NAMED_PARTS, Kind
 
 
-def _schema_text(parameter: inspect.Parameter) -> str:
+def _schema_text(parameter: inspect.Parameter, kind: Kind) -> str:
     value = parameter.default
-    default = "" if value is parameter.empty else f"={json.dumps(value) if isinstance(value, str) else value}"
-    return KINDS[parameter.name].schema.format(name=parameter.name, default=default)
+    if value is parameter.empty:
+        return kind.schema.format(name=parameter.name, default="")
+    return kind.schema.format(name=parameter.name, default=f"={json.dumps(value) if isinstance(value, str) else value}")
 
 
-def _as_meta(argument: Any) -> Any:
-    return argument.new_empty(argument.shape, device="meta") if isinstance(argument, torch.Tensor) else argument
+def _as_meta(tensor: Any) -> Any:
+    return tensor.new_empty(tensor.shape, device="meta")
 
 
 class Operator:
-    def __init__(self, direct: Callable[..., Any]) -> None:
-        self.name, self._direct = direct.__name__, direct
-        declared = inspect.signature(direct).parameters
+    def __init__(self, name: str, call: Call, kinds: Mapping[Any, Kind] = KINDS) -> None:
+        # `torch.compile` reads these attributes, so they are plain values, and not the signature.
+        self.name, self.direct, self.passes_gradient = name, call.direct, call.passes_gradient
+        declared = call.signature.parameters
         parameters = [parameter for parameter in declared.values() if parameter.name != "out"]
         self.parameters = tuple(parameter.name for parameter in parameters)
-        self.positional = direct.__code__.co_varnames[: direct.__code__.co_argcount]
-        self.defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
+        self.kinds = {parameter.name: kinds[parameter.annotation] for parameter in parameters}
+        self.positional = tuple(each.name for each in parameters if each.kind != each.KEYWORD_ONLY)
+        self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         self.takes_out = "out" in declared
-        self._widths = [KINDS[name].schema.count(",") + 1 for name in self.parameters]
-        schema = f"({', '.join(map(_schema_text, parameters))}) -> Tensor{'[]' if self.name == 'quantize' else ''}"
-        defined = torch.library.custom_op(f"narrowcast::{self.name}", self._run, mutates_args=(), schema=schema)
+        self.returns_quantized = call.signature.return_annotation is Quantized
+
+        inputs = ", ".join(_schema_text(parameter, self.kinds[parameter.name]) for parameter in parameters)
+        schema = f"({inputs}) -> {'Tensor[]' if self.returns_quantized else 'Tensor'}"
+        defined = torch.library.custom_op(f"narrowcast::{name}", self._run, mutates_args=(), schema=schema)
         defined.register_fake(self._shapes)
         defined.register_autograd(self._backward, setup_context=self._setup_context)
-        self.overload = getattr(torch.ops.narrowcast, self.name).default
+        self.overload = getattr(torch.ops.narrowcast, name).default
         self._schema_defaults = tuple(argument.default_value for argument in self.overload._schema.arguments)
 
-    def _arguments(self, given: tuple[Any, ...]) -> dict[str, Any]:
-        # torch leaves out the trailing arguments that equal their defaults.
-        given, start, arguments = given + self._schema_defaults[len(given) :], 0, {}
-        for name, width in zip(self.parameters, self._widths, strict=True):
-            arguments[name] = KINDS[name].lift(*given[start : start + width])
-            start += width
-        return arguments
-
     def _run(self, *given: Any) -> Any:
-        result = self._direct(**self._arguments(given))
-        return list(arrays_of(result).values()) if isinstance(result, Quantized) else result
+        # torch leaves out the trailing arguments that equal their defaults.
+        remaining = given + self._schema_defaults[len(given) :]
+        options = {}
+        for name, kind in self.kinds.items():
+            count = kind.schema.count(",") + 1
+            options[name], remaining = kind.lift(*remaining[:count]), remaining[count:]
+        first = options.pop(self.parameters[0])
+        result = self.direct(first, (), options)
+        return list(arrays_of(result).values()) if self.returns_quantized else result
 
     def _shapes(self, *given: Any) -> Any:
-        result = self._run(*map(_as_meta, given))
-        placed = [given[0].new_empty(part.shape, dtype=part.dtype) for part in _listed(result)]
-        return placed if isinstance(result, list) else placed[0]
+        model = pytree.tree_leaves(given)[0]
+        results = self._run(*pytree.tree_map_only(torch.Tensor, _as_meta, given))
+        return pytree.tree_map(lambda result: model.new_empty(result.shape, dtype=result.dtype), results)
 
     def _setup_context(self, ctx: Any, inputs: Any, output: Any) -> None:
-        if self.name in STRAIGHT_THROUGH:
+        if self.passes_gradient:
             ctx.dtype = inputs[0].dtype
         else:
-            ctx.mark_non_differentiable(*_listed(output))
+            ctx.mark_non_differentiable(*pytree.tree_leaves(output))
 
     @staticmethod
     def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
@@ -73,16 +78,7 @@ class Operator:
         return gradient.to(ctx.dtype) if wanted else None, *[None] * len(others)
 
 
-def _listed(result: Any) -> list[Any]:
-    return result if isinstance(result, list) else [result]
-
-
-OPERATORS = {
-    call.__name__: Operator(inspect.unwrap(call))
-    for call in (
-        *(elements.cast, elements.encode, elements.decode, elements.transcode, elements.round),
-        *(elements.codes_equal, elements.pack, elements.unpack),
-        *(blocks.quantize, blocks.dequantize, blocks.fake_quantize),
-        *(swizzle.swizzle_scales, swizzle.unswizzle_scales),
-    )
-}
+OPERATORS = {name: Operator(name, call) for name, call in CALLS.items() if name != "dequantize"}
+OPERATORS["dequantize"] = Operator("dequantize", CALLS["dequantize"], KINDS | {Quantized: QUANTIZED_BY_NAMED_PARTS})
+DEQUANTIZE_ANY_PARTS = Operator("_dequantize_parts", CALLS["dequantize"])
+"""For a scheme with a part that the released schema has no place for."""

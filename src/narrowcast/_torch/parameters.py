@@ -1,15 +1,18 @@
 """How each parameter of a call crosses an operator's schema, which holds only tensors, numbers and text."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from narrowcast._api.quantized import Quantized, checked_shape, unchecked_quantized
-from narrowcast._spec.formats import get_format
-from narrowcast._spec.rounding import Stochastic
-from narrowcast._spec.schemes import get_scheme
+from narrowcast._api.arguments import ArrayLike
+from narrowcast._api.quantized import Quantized, arrays_of, checked_shape, unchecked_quantized
+from narrowcast._api.scalars import SCALE_RANGES
+from narrowcast._spec.formats import FormatLike, get_format
+from narrowcast._spec.parts import parts_of
+from narrowcast._spec.rounding import Rounding, Stochastic
+from narrowcast._spec.schemes import Scheme, get_scheme
 from narrowcast._spec.serialization import read_format, read_scheme, spell_format, spell_scheme
 
 
@@ -65,43 +68,54 @@ def _lift_rounding(rounding: str | None, seed: Any, seed_number: Any, offset: An
 
 
 def _lower_quantized(q: Quantized) -> tuple[Any, ...]:
+    return list(arrays_of(q).values()), spell_scheme(q.scheme), q.shape
+
+
+def _lift_quantized(parts: list[Any], scheme_text: str, shape: list[int]) -> Quantized:
+    scheme = get_scheme(_read_scheme(scheme_text))
+    arrays = {part.name: array for part, array in zip(parts_of(scheme), parts, strict=True)}
+    return unchecked_quantized(scheme, checked_shape(shape), arrays)
+
+
+def _lower_named_parts(q: Quantized) -> tuple[Any, ...]:
     return q.data, q.scales, spell_scheme(q.scheme), q.shape, q.tensor_scale
 
 
-def _lift_quantized(data: Any, scales: Any, scheme: str, shape: list[int], tensor_scale: Any) -> Quantized:
-    return unchecked_quantized(
-        get_scheme(_read_scheme(scheme)),
-        checked_shape(shape),
-        {"data": data, "scales": scales, "tensor_scale": tensor_scale},
-    )
+def _lift_named_parts(data: Any, scales: Any, scheme: str, shape: list[int], tensor_scale: Any) -> Quantized:
+    arrays = {"data": data, "scales": scales, "tensor_scale": tensor_scale}
+    return unchecked_quantized(get_scheme(_read_scheme(scheme)), checked_shape(shape), arrays)
 
 
 _read_scheme = functools.lru_cache(read_scheme)
-_TENSOR, _TEXT = _plain("Tensor"), _plain("str?")
-_FORMAT = Kind("str {name}{default}", _lower_format, functools.lru_cache(read_format))
 _SCALE = Kind(
     "Tensor? {name}=None, float? {name}_number=None",
     _lower_scale,
     lambda tensor, number: number if tensor is None else tensor,
 )
-KINDS = {
-    **dict.fromkeys(("x", "codes", "packed", "a", "b", "scales", "flat"), _TENSOR),
-    **dict.fromkeys(("format", "dtype", "source", "target"), _FORMAT),
-    **dict.fromkeys(("scale", "source_scale", "tensor_scale"), _SCALE),
-    **dict.fromkeys(("packing", "source_packing", "overflow", "rule", "backend"), _TEXT),
-    "bits": _plain("int"),
-    "bitwise": _plain("bool"),
-    "count": _plain("SymInt?"),
-    "shape": _plain("SymInt[]"),
-    "scheme": Kind("str scheme", _lower_scheme, _read_scheme),
-    "rounding": Kind(
+KINDS: dict[Any, Kind] = {
+    ArrayLike: _plain("Tensor"),
+    FormatLike: Kind("str {name}{default}", _lower_format, functools.lru_cache(read_format)),
+    **dict.fromkeys(SCALE_RANGES, _SCALE),
+    str: _plain("str?"),
+    str | None: _plain("str?"),
+    int: _plain("int"),
+    bool: _plain("bool"),
+    int | None: _plain("SymInt?"),
+    Sequence[int]: _plain("SymInt[]"),
+    Scheme | str: Kind("str {name}", _lower_scheme, _read_scheme),
+    Rounding: Kind(
         "str? rounding=None, Tensor? seed=None, SymInt? seed_number=None, SymInt offset=0",
         _lower_rounding,
         _lift_rounding,
     ),
-    "q": Kind(
-        "Tensor data, Tensor scales, str scheme, SymInt[] shape, Tensor? tensor_scale=None",
-        _lower_quantized,
-        _lift_quantized,
-    ),
+    Quantized: Kind("Tensor[] parts, str scheme, SymInt[] shape", _lower_quantized, _lift_quantized),
 }
+"""By the annotation of a call's parameter."""
+
+NAMED_PARTS = ("data", "scales", "tensor_scale")
+QUANTIZED_BY_NAMED_PARTS = Kind(
+    "Tensor data, Tensor scales, str scheme, SymInt[] shape, Tensor? tensor_scale=None",
+    _lower_named_parts,
+    _lift_named_parts,
+)
+"""How the operator `dequantize` takes a Quantized. Saved programs hold its schema, so it can gain no other part."""

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from narrowcast._api.quantized import Quantized, check_parts, checked_shape, part_types, unchecked_quantized
+from narrowcast._api.quantized import Quantized, arrays_of, check_parts, checked_shape, part_types, unchecked_quantized
 from narrowcast._api.results import check_fit
 from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size, check_tensor
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._torch.gradients import StraightThrough
-from narrowcast._torch.operators import OPERATORS, STRAIGHT_THROUGH, Operator
-from narrowcast._torch.parameters import KINDS
+from narrowcast._torch.operators import DEQUANTIZE_ANY_PARTS, OPERATORS, Operator
+from narrowcast._torch.parameters import NAMED_PARTS
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # `torch.compile` will not read a mapping proxy once the traced code has changed any dict.
@@ -38,33 +38,44 @@ def watcher(kind: type) -> Callable[[Any], bool]:
     return _is_watched if kind in _PLAIN else lambda tensor: True
 
 
-def route(direct: Callable[..., Any], first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    operator, tensor = OPERATORS[direct.__name__], first.data if isinstance(first, Quantized) else first
+def route(name: str, first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Make the call `name` in a way that torch can see."""
+    operator = _operator_for(name, first)
+    tensor = first.data if isinstance(first, Quantized) else first
     if not isinstance(tensor, torch.Tensor):
-        return torch.compiler.disable(direct)(first, *arguments, **options)
-    differentiable = operator.name in STRAIGHT_THROUGH
+        return torch.compiler.disable(operator.direct)(first, arguments, options)
     if (out := options.get("out")) is not None:
-        recorded = getattr(out, "requires_grad", False) or (differentiable and tensor.requires_grad)
+        recorded = getattr(out, "requires_grad", False) or (operator.passes_gradient and tensor.requires_grad)
         if recorded and torch.is_grad_enabled():
             raise ValueError(OUT_WITH_GRADIENT)
     if torch.compiler.is_dynamo_compiling() or type(tensor) not in _PLAIN or _is_traced():
         check_tensor(tensor)
         return _through_operator(operator, (first, *arguments), options)
-    if differentiable:
-        return StraightThrough.apply(lambda x: direct(x, *arguments, **options), first)
-    return direct(first, *arguments, **options)
+    if operator.passes_gradient:
+        return StraightThrough.apply(lambda x: operator.direct(x, arguments, options), first)
+    return operator.direct(first, arguments, options)
+
+
+def _operator_for(name: str, first: Any) -> Operator:
+    if (
+        name == "dequantize"
+        and isinstance(first, Quantized)
+        and any(part not in NAMED_PARTS for part in arrays_of(first))
+    ):
+        return DEQUANTIZE_ANY_PARTS
+    return OPERATORS[name]
 
 
 def _through_operator(operator: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     given = _bind(operator, arguments, options)
-    lowered = [part for name in operator.parameters for part in KINDS[name].lower(given[name])]
-    if operator.name not in STRAIGHT_THROUGH:
+    lowered = [value for name in operator.parameters for value in operator.kinds[name].lower(given[name])]
+    if not operator.passes_gradient:
         result = operator.overload(*map(_detached, lowered))
     elif not torch.compiler.is_dynamo_compiling() and (_is_transformed() or forward_ad._current_level >= 0):
         result = StraightThrough.apply(operator.overload, *lowered)
     else:
         result = operator.overload(*lowered)
-    if operator.name == "quantize":
+    if operator.returns_quantized:
         scheme = _scheme(given["scheme"])
         arrays = {part.name: result[place] for place, part in enumerate(parts_of(scheme))}
         return unchecked_quantized(scheme, tuple(given["x"].shape), arrays)
@@ -80,6 +91,8 @@ def _through_operator(operator: Operator, arguments: tuple[Any, ...], options: d
 
 
 def _detached(value: Any) -> Any:
+    if type(value) is list:
+        return [_detached(item) for item in value]
     return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
 
 

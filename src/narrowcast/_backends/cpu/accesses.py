@@ -22,12 +22,12 @@ class AccessBuilder(Builder):
         data = value if value.operation == "load" else value.operands[2]
         if value.operation == "store_maximum":
             update = f"atomicrmw umax ptr {address}, {type_name(data)} {texts[2]} monotonic"
-            self._either(self._assign(f"icmp ne i32 {size}, 0"), "", [], lambda: [self._assign(update)][:0], list)
+            self._when(self._assign(f"icmp ne i32 {size}, 0"), "", lambda: self._assign(update))
             return ""
-        streams = self._kernel.streams and value.operation == "store" and access.alignment == 16
-        if not streams:
+        nontemporal = self._kernel.nontemporal and value.operation == "store" and access.alignment == 16
+        if not nontemporal:
             self._run_ahead(value, address)
-        # Only lengths that are powers of two cross between blocks: LLVM would split any other into single lanes.
+        # Only lengths that are powers of two cross between basic blocks: LLVM would split any other into single lanes.
         lanes = next_power_of_two(data.lanes)
         whole = self._assign(f"icmp ne i32 {size}, 0" if access.alignment else f"icmp eq i32 {size}, {access.size}")
         if value.operation == "store":
@@ -36,7 +36,7 @@ class AccessBuilder(Builder):
                 whole,
                 LIKELY,
                 [],
-                lambda: self._store(data, padded, address, streams),
+                lambda: self._store(data, padded, address, nontemporal),
                 lambda: [] if access.alignment else self._store_part(data, padded, address, size),
             )
             return ""
@@ -53,9 +53,8 @@ class AccessBuilder(Builder):
         """A processor's own prefetcher stops at each page, and runs too short a way ahead."""
         access, distance = value.attribute, str(self._processor.bytes_ahead)
         if access.column_bits:
-            distance = self._assign(
-                f"lshr i64 {self._assign(f'mul i64 %the.columns, {access.column_bits * _ROWS_AHEAD}')}, 3"
-            )
+            bits_ahead = self._assign(f"mul i64 %the.columns, {access.column_bits * _ROWS_AHEAD}")
+            distance = self._assign(f"lshr i64 {bits_ahead}, 3")
         if access.size >= 16:
             self._prefetch(value, self._assign(f"getelementptr i8, ptr {address}, i64 {distance}"), _FIRST_LEVEL)
 
@@ -74,11 +73,11 @@ class AccessBuilder(Builder):
         loaded = self._assign(f"load {type_name(data)}, ptr {address}, align 1")
         return loaded if data.lanes == 1 else self._resize(data.type, data.lanes, loaded, next_power_of_two(data.lanes))
 
-    def _store(self, data: Value, padded: str, address: str, streams: bool) -> list[str]:
+    def _store(self, data: Value, padded: str, address: str, nontemporal: bool) -> list[str]:
         exact = (
             padded if data.lanes == 1 else self._resize(data.type, next_power_of_two(data.lanes), padded, data.lanes)
         )
-        manner = "align 16, !nontemporal !{i32 1}" if streams else "align 1"
+        manner = "align 16, !nontemporal !{i32 1}" if nontemporal else "align 1"
         self.lines.append(f"store {type_name(data)} {exact}, ptr {address}, {manner}")
         return []
 
@@ -87,12 +86,11 @@ class AccessBuilder(Builder):
         length = next_power_of_two(data.lanes) * data.type.bits // 8
         if "avx512bw" not in self._processor.features or data.lanes == 1:
             return None
-        single = self._assign(f"insertelement <1 x i16> poison, i16 {self._assign(f'trunc i32 {size} to i16')}, i32 0")
+        short_size = self._assign(f"trunc i32 {size} to i16")
+        single = self._assign(f"insertelement <1 x i16> poison, i16 {short_size}, i32 0")
         sizes = self._pick(U16, 1, single, [0] * length)
-        return length, (
-            vector(BOOL, length),
-            self._assign(f"icmp ult {vector(U16, length)} {vector_literal(U16, range(length))}, {sizes}"),
-        )
+        mask = self._assign(f"icmp ult {vector(U16, length)} {vector_literal(U16, range(length))}, {sizes}")
+        return length, (vector(BOOL, length), mask)
 
     def _scratch(self, data: Value) -> str:
         name = self.fresh("%scratch")
@@ -109,9 +107,8 @@ class AccessBuilder(Builder):
             length, mask = masked
             as_bytes = vector(U8, length)
             arguments = ("ptr", address), ("i32", "1"), mask, (as_bytes, "zeroinitializer")
-            return self._assign(
-                f"bitcast {as_bytes} {self._masked('load', length, as_bytes, arguments)} to {self._padded_name(data)}"
-            )
+            loaded = self._masked("load", length, as_bytes, arguments)
+            return self._assign(f"bitcast {as_bytes} {loaded} to {self._padded_name(data)}")
         scratch = self._scratch(data)
         self.lines.append(f"store {self._padded_name(data)} zeroinitializer, ptr {scratch}, align 16")
         self._copy(scratch, address, size)

@@ -3,19 +3,19 @@
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from narrowcast import _settings
-from narrowcast._backends.base import Backend, Memory, Run
-from narrowcast._backends.cpu import streaming
+from narrowcast._backends.base import Backend, Memory, Operands, Run, picker
+from narrowcast._backends.cpu import nontemporal
 from narrowcast._backends.cpu.compiler import Compiler, host_processor
 from narrowcast._backends.cpu.printer import LlvmPrinter
+from narrowcast._backends.cpu.schedule import CpuSchedule
 from narrowcast._backends.cpu.target import Processor
 from narrowcast._backends.cpu.threads import JOB_FIELDS, Pool
 from narrowcast._ir.memory import Kernel
 from narrowcast._kernels.work import Launch
+from narrowcast._spec.numbers import ceiling_divide
 
 _ELEMENTS_PER_THREAD = 2**16
 _LARGEST_CHUNK = 2**20
@@ -29,7 +29,7 @@ def _pool() -> Pool:
 
 class CpuBackend(Backend[int]):
     def __init__(self, processor: Processor) -> None:
-        super().__init__(processor.machine)
+        super().__init__(CpuSchedule(processor))
         self.processor = processor
         self._serial = itertools.count()
 
@@ -46,25 +46,28 @@ class CpuBackend(Backend[int]):
         return self._compiler.addresses(self.source(kernel._replace(name=name)), [name])[0]
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
+        # These are local names because a small call would notice each attribute lookup.
         work, items, geometry = launch.work, launch.items, launch.geometry
-        kernel, pool, address = self.program(work, launch.tiling), _pool(), memory.address
-        pack = struct.Struct(f"{JOB_FIELDS + len(work.buffers) + len(geometry) + len(work.numbers)}Q").pack
+        kernel, pool = self.program(work, launch.tiling), _pool()
+        run, address = pool.run, memory.address
+        arrays, numbers = picker(work.buffers), picker(work.numbers)
+        pack_job = struct.Struct(f"{JOB_FIELDS + len(work.buffers) + len(geometry) + len(work.numbers)}Q").pack
         most_threads = min(items, launch.elements // _ELEMENTS_PER_THREAD)
         largest_chunk = max(1, _LARGEST_CHUNK * items // launch.elements)
-        run, streamable = pool.run, streaming.may_stream(launch, self.processor)
+        may_bypass_cache = nontemporal.may_pay(launch, self.processor)
 
-        def run_alone(arrays: Sequence[Any], numbers: Sequence[int]) -> None:
-            run(pack(kernel, items, items, 0, 0, *map(address, arrays), *geometry, *numbers))
+        def run_alone(operands: Operands) -> None:
+            run(pack_job(kernel, items, items, 0, 0, *map(address, arrays(operands)), *geometry, *numbers(operands)))
 
-        def run_together(arrays: Sequence[Any], numbers: Sequence[int]) -> None:
-            helpers = 0 if _settings.this_thread.alone else pool.helpers(min(_settings.threads, most_threads) - 1)
-            chunk = min(largest_chunk, -(-items // (4 * (helpers + 1))))
+        def run_together(operands: Operands) -> None:
+            workers = 0 if _settings.this_thread.alone else pool.workers(min(_settings.threads, most_threads) - 1)
+            # Four chunks for each thread let the quick ones make up for a slow one.
+            chunk = min(largest_chunk, ceiling_divide(items, 4 * (workers + 1)))
             chosen = kernel
-            if streamable and streaming.should_stream(
-                address(result := arrays[work.buffers.index("result")]), result.nbytes
-            ):
-                chosen = self.program(work, replace(launch.tiling, streams=True))
-            run(pack(chosen, items, chunk, helpers, pool.address, *map(address, arrays), *geometry, *numbers))
+            if may_bypass_cache and nontemporal.pays_for(address(operands["result"]), operands["result"].nbytes):
+                chosen = self.program(work, replace(launch.tiling, nontemporal=True))
+            addresses = map(address, arrays(operands))
+            run(pack_job(chosen, items, chunk, workers, pool.address, *addresses, *geometry, *numbers(operands)))
 
         return run_together if most_threads > 1 else run_alone
 

@@ -45,7 +45,7 @@ class Builder(Printer):
         self._kernel, self._processor = kernel, processor
         self._declarations: dict[str, str] = {}
         self._entry: list[str] = []
-        self._block = "start"
+        self._label = "start"
 
     def _assign(self, expression: str) -> str:
         name = self.fresh("%v")
@@ -60,24 +60,31 @@ class Builder(Printer):
         self.lines.append(call)
         return ""
 
-    def _start(self, block: str) -> None:
-        self.lines.append(f"{block}:")
-        self._block = block
+    def _start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self._label = label
 
     def _either(
         self, condition: str, weight: str, types: Sequence[str], *sides: Callable[[], Sequence[str]]
     ) -> list[str]:
         """Branch to the first side or the second, and merge their values."""
-        blocks, end = [self.fresh("side") for _ in sides], self.fresh("merge")
-        self.lines.append(f"br i1 {condition}, label %{blocks[0]}, label %{blocks[1]}{weight}")
+        labels, end = [self.fresh("side") for _ in sides], self.fresh("merge")
+        self.lines.append(f"br i1 {condition}, label %{labels[0]}, label %{labels[1]}{weight}")
         incoming = []
-        for block, side in zip(blocks, sides, strict=True):
-            self._start(block)
+        for label, side in zip(labels, sides, strict=True):
+            self._start(label)
             with self.scope():
-                incoming.append([f"[{text}, %{self._block}]" for text in side()])
+                incoming.append([f"[{text}, %{self._label}]" for text in side()])
             self.lines.append(f"br label %{end}")
         self._start(end)
         return [self._assign(f"phi {type} {a}, {b}") for type, a, b in zip(types, *incoming, strict=True)]
+
+    def _when(self, condition: str, weight: str, body: Callable[[], object]) -> None:
+        def side() -> list[str]:
+            body()
+            return []
+
+        self._either(condition, weight, [], side, lambda: [])
 
     def _counted_loop(
         self,
@@ -89,8 +96,8 @@ class Builder(Printer):
         initial: Sequence[str],
         body: Callable[[Sequence[str]], Sequence[str]],
     ) -> list[str]:
-        """A loop that runs at least once, as every loop of a kernel does."""
-        head, after, before = self.fresh("loop"), self.fresh("after"), self._block
+        """A loop that tests at its end, and so runs at least once."""
+        head, after, before = self.fresh("loop"), self.fresh("after"), self._label
         self.lines.append(f"br label %{head}")
         self._start(head)
         place, carried = len(self.lines), [self.fresh("%v") for _ in types]
@@ -101,7 +108,7 @@ class Builder(Printer):
         self.lines.append(f"br i1 {again}, label %{head}, label %{after}")
         variables = zip([counter, *carried], [type, *types], [first, *initial], [advanced, *following], strict=True)
         self.lines[place:place] = [
-            f"{name} = phi {kind} [{a}, %{before}], [{b}, %{self._block}]" for name, kind, a, b in variables
+            f"{name} = phi {kind} [{a}, %{before}], [{b}, %{self._label}]" for name, kind, a, b in variables
         ]
         self._start(after)
         return following

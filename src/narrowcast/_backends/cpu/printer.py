@@ -6,11 +6,20 @@ A kernel is `void (ptr arguments, i64 first_item, i64 end_item)`. The arguments 
 from collections.abc import Sequence
 
 from narrowcast._backends.cpu.accesses import AccessBuilder
-from narrowcast._backends.cpu.builder import UNLIKELY, lane_name, literal, suffix, type_name, vector, vector_literal
+from narrowcast._backends.cpu.builder import (
+    LIKELY,
+    UNLIKELY,
+    lane_name,
+    literal,
+    suffix,
+    type_name,
+    vector,
+    vector_literal,
+)
 from narrowcast._backends.printer import invariants
 from narrowcast._ir.control import branch_parts, loop_parts
-from narrowcast._ir.types import BOOL, U8, U64
-from narrowcast._ir.values import Value, interleave
+from narrowcast._ir.types import BOOL, U8
+from narrowcast._ir.values import Value
 from narrowcast._spec.numbers import next_power_of_two
 
 _INSTRUCTIONS = {
@@ -30,17 +39,6 @@ _INSTRUCTIONS = {
 }
 
 
-def _is_less_or_zero(value: Value) -> bool:
-    if value.operation != "subtract" or value.type.kind != "u":
-        return False
-    return value.operands[0].operation == "maximum" and value.operands[0].operands[1] is value.operands[1]
-
-
-def _interleaves_registers(value: Value) -> bool:
-    is_pair = value.type == U8 and [2 * operand.lanes for operand in value.operands] == [value.lanes] * 2
-    return is_pair and value.lanes == next_power_of_two(max(value.lanes, 128)) and value is interleave(value.operands)
-
-
 class LlvmPrinter(AccessBuilder):
     def module(self, name: str) -> str:
         kernel = self._kernel
@@ -49,8 +47,13 @@ class LlvmPrinter(AccessBuilder):
             self._entry.append(f"%slot{slot} = getelementptr i64, ptr %arguments, i64 {slot}")
             self._entry.append(f"%the.{argument} = load {type}, ptr %slot{slot}, align 1")
         self.emit(invariants(kernel.effects, frozenset()))
-        self._counted_loop("i64", "%item", "%first", "%end", [], [], lambda _: self.emit(kernel.effects)[:0])
-        if kernel.streams:
+
+        def run_item(_: Sequence[str]) -> list[str]:
+            self.emit(kernel.effects)
+            return []
+
+        self._counted_loop("i64", "%item", "%first", "%end", [], [], run_item)
+        if kernel.nontemporal:
             self._call("llvm.x86.sse.sfence", "void")
         header = f"define void @{name}(ptr %arguments, i64 %first, i64 %end) #0 {{"
         attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
@@ -65,21 +68,16 @@ class LlvmPrinter(AccessBuilder):
             return ""
         texts = [self.texts[operand] for operand in value.operands]
         typed = [(type_name(operand), text) for operand, text in zip(value.operands, texts, strict=True)]
-        if _is_less_or_zero(value):
-            # LLVM knows this pattern too, but often reassociates it away first.
-            minuend = (type, self.texts[value.operands[0].operands[0]])
-            return self._call(f"llvm.usub.sat.{suffix(value)}", type, minuend, typed[1])
         if operation in _INSTRUCTIONS:
+            unsigned, signed, floating = _INSTRUCTIONS[operation]
             source = value.operands[0].type
-            instruction = _INSTRUCTIONS[operation][2 if source.is_float else source.is_signed]
+            instruction = {"u": unsigned, "bool": unsigned, "s": signed}.get(source.kind, floating)
             return self._assign(f"{instruction} {typed[0][0]} {texts[0]}, {texts[1]}")
         match operation:
+            case "constant" if value.lanes == 1:
+                return literal(value.type, *value.attribute)
             case "constant":
-                return (
-                    literal(value.type, *value.attribute)
-                    if value.lanes == 1
-                    else vector_literal(value.type, value.attribute)
-                )
+                return vector_literal(value.type, value.attribute)
             case "number":
                 return f"%the.{value.attribute}"
             case "item":
@@ -90,6 +88,8 @@ class LlvmPrinter(AccessBuilder):
                 return self._assign(f"select {flags} {test}, {type} {texts[0]}, {type} {texts[1]}")
             case "minimum" | "maximum":
                 return self._call(f"llvm.{value.type.kind}{operation[:3]}.{suffix(value)}", type, *typed)
+            case "saturating_subtract":
+                return self._call(f"llvm.usub.sat.{suffix(value)}", type, *typed)
             case "multiply_add":
                 return self._call(f"llvm.fma.{suffix(value)}", type, *typed)
             case "leading_zeros":
@@ -104,44 +104,55 @@ class LlvmPrinter(AccessBuilder):
                 return self._shuffle(value, texts)
             case "lookup":
                 return self._lookup(value, *texts)
-        return self._memory(value, texts)
+            case "load" | "store" | "store_maximum" | "prefetch":
+                return self._memory(value, texts)
+        self.refuse(value)
 
     @staticmethod
     def _cast_name(value: Value) -> str:
-        source, target = value.operands[0].type, value.type
-        if value.operation == "convert" and target.is_float:
+        source, result = value.operands[0].type, value.type
+        if value.operation == "convert" and result.is_float:
             if source.is_float:
-                return "fpext" if target.bits > source.bits else "fptrunc"
+                return "fpext" if result.bits > source.bits else "fptrunc"
             return "sitofp" if source.is_signed else "uitofp"
-        if value.operation == "bitcast" or source.bits == target.bits:
+        if value.operation == "bitcast" or source.bits == result.bits:
             return "bitcast"
-        return "trunc" if target.bits < source.bits else "sext" if source.is_signed else "zext"
+        if result.bits < source.bits:
+            return "trunc"
+        return "sext" if source.is_signed else "zext"
 
     def _control(self, value: Value) -> None:
+        first = self.texts[value.operands[0]]
         if value.operation == "loop":
-            count, initial, following, effects = loop_parts(value)
-            counter = self.fresh("%counter")
-
-            def body(carried: Sequence[str]) -> list[str]:
-                self.bind(value, counter, carried)
-                return self.emit([*following, *effects])[: len(following)]
-
-            types = [type_name(start) for start in initial]
-            self.results[value] = self._counted_loop(
-                "i32", counter, "0", self.texts[count], types, self.emit(initial), body
-            )
+            self.results[value] = self._loop(value)
         elif value.operation == "branch":
-            condition, chosen, otherwise = branch_parts(value)
+            _, chosen, otherwise = branch_parts(value)
             types = [type_name(side) for side in chosen]
             self.results[value] = self._either(
-                self.texts[condition], UNLIKELY, types, lambda: self.emit(chosen), lambda: self.emit(otherwise)
+                first, UNLIKELY, types, lambda: self.emit(chosen), lambda: self.emit(otherwise)
             )
         else:
-            self._either(self.texts[value.operands[0]], UNLIKELY, [], lambda: self.emit(value.operands[1:])[:0], list)
+            self._when(first, UNLIKELY, lambda: self.emit(value.operands[1:]))
+
+    def _loop(self, value: Value) -> list[str]:
+        count, initial, following, effects = loop_parts(value)
+        counter, end = self.fresh("%counter"), self.texts[count]
+        types, starts = [type_name(start) for start in initial], self.emit(initial)
+
+        def body(carried: Sequence[str]) -> list[str]:
+            self.bind(value, counter, carried)
+            texts = self.emit(following)
+            self.emit(effects)
+            return texts
+
+        def turns() -> list[str]:
+            return self._counted_loop("i32", counter, "0", end, types, starts, body)
+
+        if not value.attribute.may_be_empty:
+            return turns()
+        return self._either(self._assign(f"icmp ne i32 {end}, 0"), LIKELY, types, turns, lambda: starts)
 
     def _shuffle(self, value: Value, texts: Sequence[str]) -> str:
-        if self._processor.byte_shuffle[:2] == (64, 4) and _interleaves_registers(value):
-            return self._interleave(value, *texts)
         type, longest = value.type, max(operand.lanes for operand in value.operands)
         vectors: list[str] = []
         places: list[int] = []
@@ -159,23 +170,9 @@ class LlvmPrinter(AccessBuilder):
             )
         return picked if value.lanes > 1 else self._assign(f"extractelement {vector(type, 1)} {picked}, i32 0")
 
-    def _interleave(self, value: Value, first: str, second: str) -> str:
-        """Within each 16 bytes, and then those into order. Left to itself, LLVM takes five times as many shuffles."""
-        lanes, words = value.lanes // 2, []
-        for start in range(0, lanes, 64):
-            a, b = (self._pick(U8, lanes, text, range(start, start + 64)) for text in (first, second))
-            halves = []
-            for half in (0, 8):
-                places = [byte // 16 * 16 + half + byte % 16 // 2 + byte % 2 * 64 for byte in range(64)]
-                halves.append(self._assign(f"bitcast <64 x i8> {self._pick(U8, 64, a, places, b)} to <8 x i64>"))
-            for base in (0, 4):
-                places = [base + word for word in (0, 1, 8, 9, 2, 3, 10, 11)]
-                words.append(self._pick(U64, 8, halves[0], places, halves[1]))
-        joined = self._join(U64, 8, words)
-        return self._assign(f"bitcast {vector(U64, value.lanes // 8)} {joined} to {type_name(value)}")
-
     def _lookup(self, value: Value, table: str, indices: str) -> str:
-        (width, _, intrinsic), length = self._processor.byte_shuffle, value.operands[0].lanes
+        width, _, intrinsic = self._processor.byte_shuffle
+        length = value.operands[0].lanes
         register = vector(U8, width)
         # A short table is repeated to fill a register, as x86's older shuffles need it in each 16 bytes.
         parts = [

@@ -2,22 +2,33 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._ir.types import F16, F32
 from narrowcast._ir.values import Value
-from narrowcast._kernels.planning import Machine
+from narrowcast._lowering.peepholes import interleave_in_two_steps
 from narrowcast._lowering.target import Target
 from narrowcast._spec.formats import FLOAT16, FLOAT32
 
-_BYTE_SHUFFLES = (
-    # feature, bytes per register, widest index, intrinsic
-    ("avx512vbmi", 64, 8, "llvm.x86.avx512.permvar.qi.512"),
-    ("avx512bw", 64, 4, "llvm.x86.avx512.pshuf.b.512"),
-    ("avx2", 32, 4, "llvm.x86.avx2.pshuf.b"),
-    ("ssse3", 16, 4, "llvm.x86.ssse3.pshuf.b.128"),
-    ("neon", 16, 6, "llvm.aarch64.neon.tbl"),
-)
+
+class ByteShuffle(NamedTuple):
+    """An instruction that looks each byte of a register up in a table."""
+
+    register_bytes: int
+    index_bits: int
+    intrinsic: str
+
+
+_BYTE_SHUFFLES = {
+    "avx512vbmi": ByteShuffle(64, 8, "llvm.x86.avx512.permvar.qi.512"),
+    "avx512bw": ByteShuffle(64, 4, "llvm.x86.avx512.pshuf.b.512"),
+    "avx2": ByteShuffle(32, 4, "llvm.x86.avx2.pshuf.b"),
+    "ssse3": ByteShuffle(16, 4, "llvm.x86.ssse3.pshuf.b.128"),
+    "neon": ByteShuffle(16, 6, "llvm.aarch64.neon.tbl"),
+}
+"""By the feature that brings it, the best first."""
+_NO_BYTE_SHUFFLE = ByteShuffle(16, 0, "")
 
 
 def _half_instructions(codes: Value, conversion: Conversion) -> Value | None:
@@ -45,8 +56,9 @@ class Processor:
         return self.triple.startswith("x86_64")
 
     @property
-    def byte_shuffle(self) -> tuple[int, int, str]:
-        return next((row[1:] for row in _BYTE_SHUFFLES if row[0] in self.features), (16, 0, ""))
+    def byte_shuffle(self) -> ByteShuffle:
+        available = (shuffle for feature, shuffle in _BYTE_SHUFFLES.items() if feature in self.features)
+        return next(available, _NO_BYTE_SHUFFLE)
 
     @property
     def bytes_ahead(self) -> int:
@@ -54,12 +66,14 @@ class Processor:
         return 8192 if self.name == "znver5" else 2048
 
     @functools.cached_property
-    def machine(self) -> Machine:
-        vector_bytes, table_bits, _ = self.byte_shuffle
-        target = Target(
+    def target(self) -> Target:
+        lacks_only_vbmi = self.byte_shuffle == _BYTE_SHUFFLES["avx512bw"]
+        return Target(
             self.name,
             casts=(_half_instructions,) if self.native and self.features & {"f16c", "neon"} else (),
+            # LLVM knows the pattern of its definition too, but often reassociates that away first.
+            operations=frozenset({"saturating_subtract"}),
+            peepholes=(interleave_in_two_steps,) if lacks_only_vbmi else (),
             multiply_add=bool(self.features & {"fma", "neon"}),
-            table_bits=table_bits if self.native else 0,
+            table_bits=self.byte_shuffle.index_bits if self.native else 0,
         )
-        return Machine(target, vector_bytes)

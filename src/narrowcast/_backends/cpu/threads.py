@@ -1,21 +1,37 @@
 """Runs a kernel's items on several threads, none of which holds the GIL.
 
-Waking a Python thread takes longer than converting a million values, so the workers are native: they spin for a
-moment after a job, then sleep on one of CPython's portable locks. Everyone takes chunks from one counter, and the
-caller never waits for a worker that has not started.
+Waking a Python thread takes longer than converting a million values, so the workers are native code. They spin for a
+moment after a job, and then sleep on one of CPython's portable locks.
 
-    job     kernel, items, chunk, helpers, pool, then the kernel's arguments
-    pool    busy, job, next item, then a cache line for each worker: state, lock, pool
+    job     kernel, items, chunk, workers, pool, then the kernel's arguments
+    pool    busy, job; next item; then for each worker: state, lock, pool. A semicolon starts a new cache line.
+
+Everyone takes chunks of items from one counter. The caller works too, and never waits for a worker that has not
+started. For example, 12 items in chunks of 4, with worker A still spinning and worker B asleep:
+
+    caller                                      A                           B
+    busy 0 -> 1; writes the job; next = 0       IDLE                        ASLEEP
+    A: IDLE -> ASKED                            ASKED -> RUNNING
+    B: ASLEEP -> ASKED; releases B's lock       takes items 0 to 3
+    takes items 4 to 7                          takes items 8 to 11
+    finds no items left
+    B: ASKED -> IDLE, which cancels it
+    A is RUNNING, so spins                      RUNNING -> IDLE
+    busy 1 -> 0; returns                                                    wakes, sees IDLE, and spins
+
+A worker's claim and the caller's cancellation are both a compare-and-swap from ASKED, so exactly one of them wins. That
+is why no worker can touch a job after its caller has returned. A caller that finds the pool busy runs its job alone.
 """
 
 import ctypes
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
-from narrowcast._backends.base import tracing_lock
 from narrowcast._backends.cpu.compiler import Compiler
 from narrowcast._backends.cpu.memory_limits import affordable_threads
 from narrowcast._backends.cpu.target import Processor
+from narrowcast._backends.locking import tracing_lock
 from narrowcast._settings import MOST_THREADS
 
 JOB_FIELDS = 5
@@ -24,9 +40,19 @@ _LINE = 16
 _IDLE, _ASKED, _RUNNING, _ASLEEP = range(4)
 _SPINS = 4000
 
-_FLOAT_MODES = {
-    # save and reset, restore, pause, declarations
-    "x86_64": (
+
+class _Instructions(NamedTuple):
+    """The LLVM IR that differs between processors."""
+
+    reset_float_mode: str
+    restore_float_mode: str
+    pause: str
+    declarations: str
+
+
+_INSTRUCTIONS = {
+    "x86_64": _Instructions(
+        # 8064 masks every exception, rounds to nearest, and keeps subnormals.
         "%saved = alloca i32\n%plain = alloca i32\ncall void @llvm.x86.sse.stmxcsr(ptr %saved)\n"
         "store i32 8064, ptr %plain\ncall void @llvm.x86.sse.ldmxcsr(ptr %plain)",
         "call void @llvm.x86.sse.ldmxcsr(ptr %saved)",
@@ -34,7 +60,7 @@ _FLOAT_MODES = {
         "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)\n"
         "declare void @llvm.x86.sse2.pause()",
     ),
-    "aarch64": (
+    "aarch64": _Instructions(
         "%saved = call i64 @llvm.aarch64.get.fpcr()\ncall void @llvm.aarch64.set.fpcr(i64 0)",
         "call void @llvm.aarch64.set.fpcr(i64 %saved)",
         "call void @llvm.aarch64.isb(i32 15)",
@@ -53,7 +79,7 @@ def _address_of(function: str) -> str:
 
 
 def source(processor: Processor) -> str:
-    reset, restore, pause, declarations = _FLOAT_MODES["x86_64" if processor.is_x86 else "aarch64"]
+    reset, restore, pause, declarations = _INSTRUCTIONS["x86_64" if processor.is_x86 else "aarch64"]
     return f"""
 {declarations}
 
@@ -119,9 +145,9 @@ start:
   %own = alloca i64
   {_field("items", "job", 1)}
   {_field("chunk", "job", 2)}
-  {_field("helpers", "job", 3)}
+  {_field("workers", "job", 3)}
   {_field("pool", "job", 4, "ptr")}
-  %wanted = icmp ne i64 %helpers, 0
+  %wanted = icmp ne i64 %workers, 0
   br i1 %wanted, label %enter, label %alone
 enter:
   %busy = atomicrmw xchg ptr %pool, i64 1 seq_cst
@@ -149,13 +175,13 @@ wake:
   br label %asked
 asked:
   %following = add i64 %asking, 1
-  %others = icmp ule i64 %following, %helpers
+  %others = icmp ule i64 %following, %workers
   br i1 %others, label %ask, label %share
 share:
   call void @take(ptr %job, ptr %next, i64 %chunk)
   br label %collect
 collect:
-  %collecting = phi i64 [%helpers, %share], [%collecting, %wait], [%previous, %collected]
+  %collecting = phi i64 [%workers, %share], [%collecting, %wait], [%previous, %collected]
   %theirs = getelementptr [{_LINE} x i64], ptr %next, i64 %collecting
   %cancelling = cmpxchg ptr %theirs, i64 {_ASKED}, i64 {_IDLE} seq_cst seq_cst
   %found = extractvalue {{i64, i1}} %cancelling, 0
@@ -185,29 +211,29 @@ class Pool:
         )
         self.address: int = allocate(_LINE * (MOST_THREADS + 2), 8)
         self._fields = (ctypes.c_uint64 * (_LINE * (MOST_THREADS + 2))).from_address(self.address)
-        self._workers = 0
+        self._started = 0
         self._most_workers = MOST_THREADS
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
 
     def _forget_workers(self) -> None:
-        ctypes.memset(self.address, 0, 8 * _LINE * (self._workers + 2))
-        self._workers = 0
+        ctypes.memset(self.address, 0, 8 * _LINE * (self._started + 2))
+        self._started = 0
 
-    def helpers(self, wanted: int) -> int:
+    def workers(self, wanted: int) -> int:
         """How many workers there are, up to `wanted`, after starting those that are missing."""
-        if self._workers < min(wanted, self._most_workers):
+        if self._started < min(wanted, self._most_workers):
             with tracing_lock:
                 self._most_workers = min(self._most_workers, affordable_threads(MOST_THREADS))
-                while self._workers < min(wanted, self._most_workers) and self._start_worker():
-                    self._workers += 1
-        return min(wanted, self._workers)
+                while self._started < min(wanted, self._most_workers) and self._start_worker():
+                    self._started += 1
+        return min(wanted, self._started)
 
     def _start_worker(self) -> bool:
         pointer, api = ctypes.c_void_p, ctypes.pythonapi
         lock = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", api))()
         ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.c_int)(("PyThread_acquire_lock", api))(lock, 1)
-        state = _LINE * (self._workers + 2)
+        state = _LINE * (self._started + 2)
         self._fields[state + 1], self._fields[state + 2] = lock, self.address
         start = ctypes.PYFUNCTYPE(ctypes.c_long, pointer, pointer)(("PyThread_start_new_thread", api))
         return bool(start(self._worker, self.address + 8 * state) != -1)

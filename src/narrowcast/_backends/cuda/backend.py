@@ -4,27 +4,24 @@ import ctypes
 import functools
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from operator import or_
 from typing import Any
 
-from narrowcast._backends.base import Backend, Memory, Run
-from narrowcast._backends.cuda.compiler import architecture_for, block_size, compile_source, kernel_source
+from narrowcast._backends.base import Backend, Memory, Operands, Run, picker
+from narrowcast._backends.cuda.compiler import architecture_for, compile_source, kernel_source, threads_per_thread_block
+from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
-from narrowcast._kernels.planning import Machine
 from narrowcast._kernels.work import Launch
+from narrowcast._spec.numbers import ceiling_divide
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _LARGEST_GRID = 2**31 - 1
 _Pointer = ctypes.c_void_p
-
-
-def cuda_machine(architecture: str, native: bool = True) -> Machine:
-    return Machine(cuda_target(architecture, native), largest_team=1024)
 
 
 @functools.cache
@@ -63,7 +60,7 @@ class CudaBackend(Backend[int]):
         )
         self._context = _query("cuDevicePrimaryCtxRetain", _Pointer, device)
         self.architecture = architecture_for(10 * major + minor)
-        super().__init__(cuda_machine(self.architecture.replace("compute_", "sm_"), native))
+        super().__init__(CudaSchedule(cuda_target(self.architecture.replace("compute_", "sm_"), native)))
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -84,26 +81,29 @@ class CudaBackend(Backend[int]):
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
         work, tiling, items, geometry = launch.work, launch.tiling, launch.items, launch.geometry
-        threads = block_size(tiling.team)
-        blocks = -(-items * tiling.team // threads)
-        if blocks > _LARGEST_GRID:
+        threads = threads_per_thread_block(tiling.thread_group)
+        thread_blocks = ceiling_divide(items * tiling.thread_group, threads)
+        if thread_blocks > _LARGEST_GRID:
             raise BackendError(
                 f"{launch.elements} values in this shape exceed one CUDA grid: convert the array in parts"
             )
         driver, address, stream, context = _driver(), memory.address, memory.stream, self._context
         start, current_context = driver.cuLaunchKernelEx, driver.cuCtxGetCurrent
-        # CUlaunchConfig: the grid, the block, no shared memory, the stream, no attributes.
+        # CUlaunchConfig: the grid, the thread block, no shared memory, the stream, no attributes.
         configuration = functools.cache(
-            lambda handle: struct.pack("7IPPI4x", blocks, 1, 1, threads, 1, 1, 0, handle or 0, 0, 0)
+            lambda handle: struct.pack("7IPPI4x", thread_blocks, 1, 1, threads, 1, 1, 0, handle or 0, 0, 0)
         )
         pack = struct.Struct(f"{1 + len(work.buffers) + len(geometry) + len(work.numbers)}Q").pack
         function = functools.cache(lambda regular: _Pointer(self.program(work, replace(tiling, regular=regular))))
+        arrays, numbers = picker(work.buffers), picker(work.numbers)
+        # These are local names because a small call would notice each attribute lookup.
         byref, text, reduce = ctypes.byref, ctypes.c_char_p, functools.reduce
 
-        def run(arrays: Sequence[Any], numbers: Sequence[int]) -> None:
-            addresses = [*map(address, arrays)]
-            kernel = function(tiling.regular and not reduce(or_, addresses) & 15)
-            parameters = byref(text(pack(items, *addresses, *geometry, *numbers)))
+        def run(operands: Operands) -> None:
+            addresses = [*map(address, arrays(operands))]
+            all_aligned = reduce(or_, addresses) % 16 == 0
+            kernel = function(tiling.regular and all_aligned)
+            parameters = byref(text(pack(items, *addresses, *geometry, *numbers(operands))))
             handle, current = stream(), _Pointer()
             current_context(byref(current))
             if current.value == context and handle is not None:

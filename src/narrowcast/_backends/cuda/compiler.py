@@ -11,8 +11,9 @@ from narrowcast._ir.memory import Kernel
 INSTALL = "install narrowcast[cuda13], or narrowcast[cuda12] for a CUDA 12 driver"
 
 
-def block_size(team: int) -> int:
-    return team if team > 32 else 256
+def threads_per_thread_block(thread_group: int) -> int:
+    """A group of more than a warp meets in shared memory, and so has a thread block to itself."""
+    return thread_group if thread_group > 32 else 256
 
 
 @functools.cache
@@ -30,16 +31,16 @@ def kernel_source(kernel: Kernel) -> str:
         *(f"u8* {name};" for name in kernel.buffers),
         *(f"u32 {name}[2];" for name in kernel.numbers),
     ]
-    threads = block_size(kernel.team)
+    threads = threads_per_thread_block(kernel.thread_group)
     return "\n".join(
         [
-            f"constexpr unsigned TEAM = {kernel.team};",
+            f"constexpr unsigned THREAD_GROUP = {kernel.thread_group};",
             _prelude(),
             *printer.instruction_functions("INLINE"),
             f"struct Arguments {{ {' '.join(fields)} }};",
             f'extern "C" __global__ void __launch_bounds__({threads}) {kernel.name}(const Arguments arguments) {{',
-            f"    const u64 item = u64(blockIdx.x) * {threads // kernel.team} + threadIdx.x / TEAM;",
-            "    const u32 member = threadIdx.x % TEAM;",
+            f"    const u64 item = u64(blockIdx.x) * {threads // kernel.thread_group} + threadIdx.x / THREAD_GROUP;",
+            "    const u32 thread_index = threadIdx.x % THREAD_GROUP;",
             "    if (item >= arguments.items) return;",
             *printer.lines,
             "}\n",

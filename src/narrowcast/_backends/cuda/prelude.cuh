@@ -1,4 +1,4 @@
-// What generated kernels rely on. It includes nothing, so NVRTC needs no toolkit. TEAM is defined before it.
+// What generated kernels rely on. It includes nothing, so NVRTC needs no toolkit. THREAD_GROUP is defined before it.
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -24,19 +24,19 @@ INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     return picked;
 }
 
-INLINE u32 team_maximum(u32 value) {
-    constexpr u32 width = TEAM < 32 ? TEAM : 32;
-    // Other teams of this warp may have left the kernel already.
+INLINE u32 thread_group_maximum(u32 value) {
+    constexpr u32 width = THREAD_GROUP < 32 ? THREAD_GROUP : 32;
+    // Other groups of this warp may have left the kernel already.
     const u32 mask = (0xffffffffu >> (32 - width)) << (threadIdx.x % 32 / width * width);
 #pragma unroll
     for (u32 distance = 1; distance < width; distance *= 2) value = max(value, __shfl_xor_sync(mask, value, distance));
-    if constexpr (TEAM > 32) {
-        // Such a team is the whole thread block, and reduces once.
-        __shared__ u32 warps[(TEAM + 31) / 32];
+    if constexpr (THREAD_GROUP > 32) {
+        // Such a group is the whole thread block, and reduces once.
+        __shared__ u32 warps[(THREAD_GROUP + 31) / 32];
         if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
         __syncthreads();
 #pragma unroll
-        for (u32 warp = 0; warp < (TEAM + 31) / 32; warp++) value = max(value, warps[warp]);
+        for (u32 warp = 0; warp < (THREAD_GROUP + 31) / 32; warp++) value = max(value, warps[warp]);
     }
     return value;
 }

@@ -65,15 +65,15 @@ _E2M1_TO_HALVES = _ptx(
 
 def _wide_casts(architecture: int) -> NativeCast:
     def convert(codes: Value, conversion: Conversion) -> Value | None:
-        source, target, rounding, overflow, _ = conversion
-        if (source, target, overflow) == (FLOAT16, FLOAT32, "nonfinite"):
+        source, wanted, rounding, overflow, _ = conversion
+        if (source, wanted, overflow) == (FLOAT16, FLOAT32, "nonfinite"):
             return _HALF_TO_FLOAT(U32, codes)
         if (
             (source, rounding, overflow) == (FLOAT32, "nearest", "nonfinite")
-            and target.bits == 16
+            and wanted.bits == 16
             and architecture >= 80
         ):
-            return _from_two_floats("rn.f16x2" if target == FLOAT16 else "rn.bf16x2", "r")(U16, codes)
+            return _from_two_floats("rn.f16x2" if wanted == FLOAT16 else "rn.bf16x2", "r")(U16, codes)
         return None
 
     return convert
@@ -92,32 +92,32 @@ def _to_halves(codes: Value, format: Format, name: str) -> Value:
 
 def _float_casts(names: dict[Format, str]) -> NativeCast:
     def convert(codes: Value, conversion: Conversion) -> Value | None:
-        source, target, rounding, overflow, _ = conversion
-        if source in names and target in (FLOAT16, FLOAT32) and (overflow == "nonfinite" or not has_infinity(source)):
+        source, wanted, rounding, overflow, _ = conversion
+        if source in names and wanted in (FLOAT16, FLOAT32) and (overflow == "nonfinite" or not has_infinity(source)):
             halves = _to_halves(codes, source, names[source])
-            return halves if target == FLOAT16 else _HALF_TO_FLOAT(U32, halves)
-        if target not in names or (rounding, overflow) != ("nearest", "saturate"):
+            return halves if wanted == FLOAT16 else _HALF_TO_FLOAT(U32, halves)
+        if wanted not in names or (rounding, overflow) != ("nearest", "saturate"):
             return None
-        suffix = f"rn.satfinite.{names[target]}x2"
-        if source == FLOAT16 and target in _FLOAT8:
+        suffix = f"rn.satfinite.{names[wanted]}x2"
+        if source == FLOAT16 and wanted in _FLOAT8:
             return _ptx(f"cvt_{suffix.replace('.', '_')}_f16x2", 2, f"cvt.{suffix}.f16x2 %0, %1;", "h", "r:a")(
                 U8, codes
             )
-        if source == FLOAT32 and target == E2M1:
+        if source == FLOAT32 and wanted == E2M1:
             pairs = _FLOATS_TO_E2M1(U8, codes.padded(codes.lanes + codes.lanes % 2)).bitcast(U16)
             return (pairs & 0xF | pairs << 4 & 0xF00).bitcast(U8)[: codes.lanes]
-        return _from_two_floats(suffix, "h")(U8, codes) & ((1 << target.bits) - 1) if source == FLOAT32 else None
+        return _from_two_floats(suffix, "h")(U8, codes) & ((1 << wanted.bits) - 1) if source == FLOAT32 else None
 
     return convert
 
 
 def _exponent_casts(codes: Value, conversion: Conversion) -> Value | None:
-    source, target, rounding, overflow, _ = conversion
-    if (source, target, overflow) == (FLOAT32, E8M0, "saturate") and rounding in ("zero", "up"):
+    source, wanted, rounding, overflow, _ = conversion
+    if (source, wanted, overflow) == (FLOAT32, E8M0, "saturate") and rounding in ("zero", "up"):
         # The instruction ignores the sign, and what it does with NaN is not documented.
         rounded = _from_two_floats(f"{'rz' if rounding == 'zero' else 'rp'}.satfinite.ue8m0x2", "h")(U8, codes)
         return exponents.with_specials(rounded, Unrounded.of(codes, FLOAT32), conversion)
-    if (source, target) == (E8M0, BFLOAT16):
+    if (source, wanted) == (E8M0, BFLOAT16):
         return _ptx("cvt_rn_bf16x2_ue8m0x2", 2, "cvt.rn.bf16x2.ue8m0x2 %0, %1;", "r", "h:a")(U16, codes)
     return None
 

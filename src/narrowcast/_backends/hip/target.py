@@ -62,13 +62,13 @@ def _encode(bits: Value, format: FloatFormat, kind: str) -> Value:
 
 def _float8_casts(kinds: dict[Format, str]) -> NativeCast:
     def convert(codes: Value, conversion: Conversion) -> Value | None:
-        source, target, rounding, overflow, _ = conversion
-        if source in kinds and target == FLOAT32 and (overflow == "nonfinite" or not has_infinity(source)):
+        source, wanted, rounding, overflow, _ = conversion
+        if source in kinds and wanted == FLOAT32 and (overflow == "nonfinite" or not has_infinity(source)):
             words = codes.padded(codes.lanes + -codes.lanes % 4).bitcast(U32)
             return interleave([_byte_to_float(kinds[source], byte)(U32, words) for byte in range(4)])[: codes.lanes]
-        if target in kinds and (source, rounding, overflow) == (FLOAT32, "nearest", "saturate"):
-            assert isinstance(target, FloatFormat)
-            return _encode(codes, target, kinds[target])
+        if wanted in kinds and (source, rounding, overflow) == (FLOAT32, "nearest", "saturate"):
+            assert isinstance(wanted, FloatFormat)
+            return _encode(codes, wanted, kinds[wanted])
         return None
 
     return convert

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast._backends.base import Backend, Memory, Run, tracing_lock
-from narrowcast._backends.webgpu.printer import GRID_WIDTH, WGSL, WORKGROUP_SIZE, kernel_source, used_buffers
-from narrowcast._backends.webgpu.windows import Range, Reach, windowed
+from narrowcast._backends.base import Backend, Memory, Operands, Run, picker
+from narrowcast._backends.locking import tracing_lock
+from narrowcast._backends.webgpu.bindings import Range, Reach, rebased
+from narrowcast._backends.webgpu.printer import GRID_WIDTH, WORKGROUP_SIZE, kernel_source, used_buffers
+from narrowcast._backends.webgpu.schedule import WebGpuSchedule
+from narrowcast._backends.webgpu.target import WGSL
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
-from narrowcast._kernels.planning import Machine
 from narrowcast._kernels.tiles import GEOMETRY, Tiling
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.pipeline import lower_kernel
+from narrowcast._spec.numbers import ceiling_divide
 
 _BINDING_SIZE = 2**27
 """What every WebGPU device allows."""
@@ -43,13 +46,13 @@ def _device() -> Any:
 
 class WebGpuBackend(Backend[Pipeline]):
     def __init__(self, binding_size: int = _BINDING_SIZE) -> None:
-        super().__init__(Machine(WGSL, largest_window=binding_size // 4))
+        super().__init__(WebGpuSchedule(binding_size))
         self._binding_size = binding_size
-        self._reach = functools.cache(lambda work, tiling: Reach(work.kernel(tiling, WGSL)))
+        self._reach = functools.cache(lambda work, tiling: Reach(work.kernel(tiling)))
 
     def lowered(self, work: Work, tiling: Tiling) -> Kernel:
         with tracing_lock:
-            return lower_kernel(windowed(work.kernel(tiling, WGSL)), WGSL)
+            return lower_kernel(rebased(work.kernel(tiling)), WGSL)
 
     def source(self, kernel: Kernel) -> str:
         return kernel_source(kernel)
@@ -67,11 +70,12 @@ class WebGpuBackend(Backend[Pipeline]):
         dispatches = list(
             self._dispatches(reach, (0, launch.items - 1), dict(zip(GEOMETRY, launch.geometry, strict=True)))
         )
+        arrays, numbers = picker(launch.work.buffers), picker(launch.work.numbers)
 
-        def run(arrays: Sequence[Any], numbers: Sequence[int]) -> None:
+        def run(operands: Operands) -> None:
             buffers = {
                 name: np.frombuffer((ctypes.c_char * array.nbytes).from_address(memory.address(array)), np.uint8)
-                for name, array in zip(launch.work.buffers, arrays, strict=True)
+                for name, array in zip(launch.work.buffers, arrays(operands), strict=True)
             }
             # An input that is also the result must outlive the zeroing.
             written = [buffers[name] for name, use in pipeline.uses.items() if use == "store"]
@@ -80,10 +84,10 @@ class WebGpuBackend(Backend[Pipeline]):
                     buffers[name] = buffers[name].copy()
             for result in written:
                 result.fill(0)
-            for items, windows in dispatches:
-                starts = {name: windows.get(name, (0, 0))[0] // 16 * 16 for name in buffers}
-                views = {name: buffers[name][starts[name] : windows[name][1] + 1] for name in pipeline.uses}
-                values = (items[1] - items[0] + 1, items[0], *starts.values(), *launch.geometry, *numbers)
+            for items, spans in dispatches:
+                starts = {name: spans.get(name, (0, 0))[0] // 16 * 16 for name in buffers}
+                views = {name: buffers[name][starts[name] : spans[name][1] + 1] for name in pipeline.uses}
+                values = (items[1] - items[0] + 1, items[0], *starts.values(), *launch.geometry, *numbers(operands))
                 with tracing_lock:
                     self._dispatch(pipeline, values, views)
 
@@ -92,9 +96,9 @@ class WebGpuBackend(Backend[Pipeline]):
     def _dispatches(
         self, reach: Reach, items: Range, numbers: Mapping[str, int]
     ) -> Iterator[tuple[Range, dict[str, Range]]]:
-        windows, (first, last) = reach(items, numbers), items
-        if all(end - start + 32 <= self._binding_size for start, end in windows.values()):
-            yield items, windows
+        spans, (first, last) = reach(items, numbers), items
+        if all(end - start + 32 <= self._binding_size for start, end in spans.values()):
+            yield items, spans
         elif first == last:
             raise BackendError(f"a block spans more than WebGPU's {self._binding_size} bytes to a binding: use the CPU")
         else:
@@ -115,8 +119,8 @@ class WebGpuBackend(Backend[Pipeline]):
         computing.set_bind_group(
             0, device.create_bind_group(layout=pipeline.handle.get_bind_group_layout(0), entries=entries)
         )
-        groups = -(-numbers[0] // WORKGROUP_SIZE)
-        computing.dispatch_workgroups(min(groups, GRID_WIDTH), -(-groups // GRID_WIDTH))
+        groups = ceiling_divide(numbers[0], WORKGROUP_SIZE)
+        computing.dispatch_workgroups(min(groups, GRID_WIDTH), ceiling_divide(groups, GRID_WIDTH))
         computing.end()
         device.queue.submit([encoder.finish()])
         for (name, view), buffer in zip(views.items(), buffers[1:], strict=True):

@@ -1,17 +1,14 @@
 """Word graphs as WGSL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from narrowcast._backends.scalar_printer import ScalarPrinter
 from narrowcast._ir.graph import in_order
-from narrowcast._ir.memory import Kernel
+from narrowcast._ir.memory import Kernel, is_access, updated_buffers
 from narrowcast._ir.types import BOOL, F32, S32, U32, Type
 from narrowcast._ir.values import Value
 from narrowcast._lowering.soft_floats import Routine
-from narrowcast._lowering.target import Target
-
-WGSL = Target("wgsl", floats=False, long_integers=False, words=True)
-"""WGSL fixes no rounding mode, and may flush subnormals even in a bit cast. So floats travel as their bits."""
+from narrowcast._spec.numbers import ceiling_divide
 
 WORKGROUP_SIZE = 64
 GRID_WIDTH = 2**15
@@ -33,9 +30,11 @@ fn straddle(low: u32, high: u32, bytes: u32) -> u32 {
 
 
 class WgslPrinter(ScalarPrinter):
-    def __init__(self, arguments: Mapping[object, str] | None = None, numbers: Sequence[str] = ()) -> None:
+    def __init__(
+        self, arguments: Mapping[object, str] | None = None, numbers: Sequence[str] = (), updated: Container[str] = ()
+    ) -> None:
         super().__init__(arguments)
-        self._numbers = numbers
+        self._numbers, self._updated = numbers, updated
         self.routines: dict[Routine, None] = {}
 
     def routine_functions(self) -> list[str]:
@@ -55,7 +54,7 @@ class WgslPrinter(ScalarPrinter):
         if type == BOOL:
             return "true" if pattern else "false"
         if type == S32:
-            return f"i32({pattern - (pattern >> 31 << 32)})"
+            return f"i32({pattern if pattern < 2**31 else pattern - 2**32})"
         return f"{pattern if pattern < 256 else hex(pattern)}u"
 
     def infix(self, value: Value, operands: Sequence[str]) -> str:
@@ -77,13 +76,18 @@ class WgslPrinter(ScalarPrinter):
             case "call":
                 self.routines[value.attribute] = None
                 return f"{value.attribute.name}({', '.join(operands)})"
-        return f"{_FUNCTIONS[value.operation]}({', '.join(operands)})"
+            case operation if operation in _FUNCTIONS:
+                return f"{_FUNCTIONS[operation]}({', '.join(operands)})"
+        self.refuse(value)
 
     def access(self, value: Value, operands: Sequence[str]) -> None:
         """Results start zeroed, so a word that two items share is written with an atomic or."""
         (offset, size, *words), access = operands, value.attribute
-        count, base = -(-access.size // 4), self.define(U32, f"{offset} / 4u")
+        count = ceiling_divide(access.size, 4)
+        base = self.define(U32, f"{offset} / 4u")
         places = [f"the_{access.buffer}[{base} + {word}u]" for word in range(count + 1)]
+        if value.operation == "load" and access.buffer in self._updated:
+            places = [f"atomicLoad(&{place})" for place in places]
         if value.operation == "store_maximum":
             self.line(f"if ({size} != 0u) {{ atomicMax(&{places[0]}, {words[0]}); }}")
         elif access.alignment >= 4 and value.operation == "load":
@@ -107,28 +111,30 @@ class WgslPrinter(ScalarPrinter):
             ]
             return
         for word, (place, low, high) in enumerate(zip(places, ["0u", *words], [*words, "0u"], strict=True)):
-            bits = self.define(
-                U32, f"straddle({low}, {high}, 4u - {first}) & mask_of({4 * word}u, {first}, {first} + {size})"
-            )
+            mask = f"mask_of({4 * word}u, {first}, {first} + {size})"
+            if value.attribute.buffer in self._updated:
+                # Such a buffer does not start zeroed.
+                self.line(f"atomicAnd(&{place}, ~{mask});")
+            bits = self.define(U32, f"straddle({low}, {high}, 4u - {first}) & {mask}")
             self.line(f"if ({bits} != 0u) {{ atomicOr(&{place}, {bits}); }}")
 
 
 def used_buffers(kernel: Kernel) -> dict[str, str]:
-    """The operation through which a kernel uses each buffer, in the order of the bindings."""
-    accesses = ("load", "store", "store_maximum")
-    return {
-        value.attribute.buffer: value.operation for value in in_order(kernel.effects) if value.operation in accesses
-    }
+    """How a kernel uses each buffer, in the order of the bindings: through one operation, or else "update"."""
+    accesses = [value for value in in_order(kernel.effects) if is_access(value)]
+    uses = {access.attribute.buffer: access.operation for access in accesses}
+    return uses | dict.fromkeys(updated_buffers(accesses), "update")
 
 
 def kernel_source(kernel: Kernel) -> str:
     """Binding 0 holds the numbers, 64 bits each, of which the first is how many items to run."""
-    printer = WgslPrinter(numbers=kernel.numbers)
+    uses = used_buffers(kernel)
+    printer = WgslPrinter(numbers=kernel.numbers, updated=[name for name, use in uses.items() if use == "update"])
     printer.emit(kernel.effects)
     bindings = [
         f"@group(0) @binding({binding}) var<storage, {'read' if use == 'load' else 'read_write'}> the_{name}: "
         f"array<{'u32' if use == 'load' else 'atomic<u32>'}>;"
-        for binding, (name, use) in enumerate(used_buffers(kernel).items(), 1)
+        for binding, (name, use) in enumerate(uses.items(), 1)
     ]
     return "\n".join(
         [

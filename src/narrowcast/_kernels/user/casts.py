@@ -89,8 +89,8 @@ def _to_long_integer(source: Unrounded, type: Type, rounding: str, noise: Value 
     # From this exponent field on, every value is a whole number.
     whole = source.bias + source.mantissa_bits
     rounded = shift_rounding(significand, whole - field.minimum(whole - 1), rounding, negative, noise)
-    steps = select(field < whole, rounded, significand << field.less_or_zero(whole).minimum(lane.bits - 1))
-    below = type.is_signed << (type.bits - 1)
+    steps = select(field < whole, rounded, significand << field.saturating_subtract(whole).minimum(lane.bits - 1))
+    below = 1 << (type.bits - 1) if type.is_signed else 0
     limit = select(negative, below, steps.like(type.mask - below))
     steps = select(field < source.bias + type.bits, steps.minimum(limit), limit)
     return select(source.is_nan, 0, select(negative, -steps, steps)).convert(unsigned(type.bits))

@@ -8,25 +8,33 @@ from narrowcast._ir import memory
 from narrowcast._ir.graph import in_order
 from narrowcast._ir.types import BOOL, U8, U32, unsigned
 from narrowcast._ir.values import Value, argument, broadcast, node
-from narrowcast._kernels.elements import ElementWork
+from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.elementwise.work import ElementwiseWork
 from narrowcast._kernels.operands import Scalar, ValueType, scalar_buffers, scalar_numbers, step_noise
-from narrowcast._kernels.tiles import Step, Stream
-from narrowcast._kernels.user_casts import Typed
-from narrowcast._lowering.target import Target
+from narrowcast._kernels.tiles import Step
+from narrowcast._kernels.user.casts import Typed
 
 NOISE = argument("noise", U32)
 """Stands for an element's random bits."""
 
 
-def _stream(name: str, type: ValueType) -> Stream:
-    return Stream(name, 8 if type == BOOL else type.bits)
+def input_name(position: int) -> str:
+    return f"input{position}"
+
+
+def result_name(position: int) -> str:
+    return f"result{position}"
+
+
+def _buffer(name: str, type: ValueType) -> Buffer:
+    return Buffer(name, 8 if type == BOOL else type.bits)
 
 
 class Input(NamedTuple):
     name: str
     type: ValueType
     place: str
-    """ "elements" for an array of the launch's shape, "memory" for a 0-d array, or "number"."""
+    """It is "elements" for an array of the launch's shape, "memory" for a 0-d array, or "number"."""
 
     @property
     def stand_in(self) -> Value:
@@ -37,16 +45,16 @@ class Input(NamedTuple):
         return Typed(self.stand_in > 0 if self.type == BOOL else self.stand_in, self.type, self.place == "number")
 
     def read(self, step: Step) -> Value:
-        stream = _stream(self.name, self.type)
+        buffer = _buffer(self.name, self.type)
         if self.place == "elements":
-            return step.load(stream)
+            return step.load(buffer)
         lane = self.stand_in.type
         bits = memory.load_scalar(self.name, lane) if self.place == "memory" else memory.number(self.name, lane)
-        return bits & ((1 << stream.bits) - 1)
+        return bits & ((1 << buffer.bits) - 1)
 
 
 @dataclass(frozen=True)
-class Fused(ElementWork):
+class Fused(ElementwiseWork):
     """Nodes are interned, so functions that trace alike share a kernel."""
 
     inputs: tuple[Input, ...]
@@ -54,25 +62,24 @@ class Fused(ElementWork):
     seed: Scalar | None
 
     @property
-    def _result_streams(self) -> list[Stream]:
-        return [_stream(f"result{position}", result.type) for position, result in enumerate(self.results)]
+    def _result_buffers(self) -> list[Buffer]:
+        return [_buffer(result_name(position), result.type) for position, result in enumerate(self.results)]
 
     @property
-    def streams(self) -> tuple[Stream, ...]:
-        read = [_stream(name, type) for name, type, place in self.inputs if place == "elements"]
-        # The planner sizes a GPU thread's step by the last stream.
-        return *read, *sorted(self._result_streams, key=lambda stream: stream.bits)
+    def walked(self) -> tuple[Buffer, ...]:
+        read = [_buffer(name, type) for name, type, place in self.inputs if place == "elements"]
+        return *read, *sorted(self._result_buffers, key=lambda buffer: buffer.bits)
 
     @property
     def buffers(self) -> tuple[str, ...]:
         read = (name for name, _, place in self.inputs if place != "number")
-        return *read, *(stream.name for stream in self._result_streams), *scalar_buffers(self.seed)
+        return *read, *(buffer.name for buffer in self._result_buffers), *scalar_buffers(self.seed)
 
     @property
     def numbers(self) -> tuple[str, ...]:
         return *(name for name, _, place in self.inputs if place == "number"), *scalar_numbers(self.seed)
 
-    def step_effects(self, step: Step, target: Target) -> Sequence[Value]:
+    def step_effects(self, step: Step) -> Sequence[Value]:
         made = {each.stand_in: each.read(step) for each in self.inputs}
         if (noise := step_noise(step, self.seed)) is not None:
             made[NOISE] = noise
@@ -80,10 +87,9 @@ class Fused(ElementWork):
         for value in in_order(roots, made):
             # What depends on scalars alone keeps its one lane, and so leaves the loop.
             operands = broadcast(*(made[operand] for operand in value.operands)) if value.operands else ()
-            made[value] = node(
-                value.operation, value.type, operands[0].lanes if operands else 1, operands, value.attribute
-            )
+            lanes = operands[0].lanes if operands else 1
+            made[value] = node(value.operation, value.type, lanes, operands, value.attribute)
         return [
-            step.store(stream, made[root].repeat(step.tiling.lanes // made[root].lanes))
-            for stream, root in zip(self._result_streams, roots, strict=True)
+            step.store(buffer, made[root].repeat(step.tiling.lanes // made[root].lanes))
+            for buffer, root in zip(self._result_buffers, roots, strict=True)
         ]

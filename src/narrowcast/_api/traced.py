@@ -12,10 +12,10 @@ import numpy as np
 
 from narrowcast._api.arguments import checked_overflow, checked_rounding, one_of, value_type
 from narrowcast._ir.types import BOOL, unsigned
-from narrowcast._kernels import user_arithmetic as arithmetic
 from narrowcast._kernels.operands import ValueType
-from narrowcast._kernels.user import NOISE
-from narrowcast._kernels.user_casts import Typed, convert
+from narrowcast._kernels.user import arithmetic
+from narrowcast._kernels.user.casts import Typed, convert
+from narrowcast._kernels.user.fused import NOISE
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FORMATS, INT8, Format, FormatLike, get_format
 from narrowcast._spec.rounding import Stochastic

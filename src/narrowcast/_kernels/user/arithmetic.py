@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-from narrowcast._codecs.conversion import codes_equal
+from narrowcast._codecs.conversion import LANE_TYPES, codes_equal
 from narrowcast._ir.types import BOOL, F64, S32, U32, U64, Type, signed, unsigned
 from narrowcast._ir.values import Value, patterns, select
 from narrowcast._kernels.operands import ValueType
-from narrowcast._kernels.user_casts import Typed, convert, integer_range
-from narrowcast._lowering.casts import LANE_TYPES
+from narrowcast._kernels.user.casts import Typed, convert, integer_range
 from narrowcast._spec.formats import FLOAT32, FLOAT64, Format, is_narrow
 
 Operator = Callable[..., Value]
@@ -17,7 +16,11 @@ _NUMBERS = (Type("u", 31), S32, U32, Type("u", 63), signed(64), U64)
 
 
 def _first_holding(types: tuple[Type, ...], least: int, most: int) -> Type | None:
-    return next((type for type in types if (own := integer_range(type)) and own[0] <= least and most <= own[1]), None)
+    for type in types:
+        limits = integer_range(type)
+        if limits and limits[0] <= least and most <= limits[1]:
+            return type
+    return None
 
 
 def number_bits(number: float) -> tuple[ValueType, int]:

@@ -1,26 +1,25 @@
-"""Arrays larger than a binding: a dispatch takes a range of items, and the window of each buffer that they reach."""
+"""Arrays larger than a binding: a dispatch takes a range of items, and binds the bytes that they reach."""
 
 from collections.abc import Mapping
 
 from narrowcast._errors import BackendError
 from narrowcast._ir import memory
 from narrowcast._ir.graph import in_order, rewrite
-from narrowcast._ir.memory import Kernel
+from narrowcast._ir.memory import Kernel, is_access
 from narrowcast._ir.types import U32
 from narrowcast._ir.values import Value, node
 
 Range = tuple[int, int]
 """The least and the greatest value."""
-_ACCESSES = ("load", "store", "store_maximum")
 
 
-def windowed(kernel: Kernel) -> Kernel:
+def rebased(kernel: Kernel) -> Kernel:
     """The kernel with its items counted from `first_item`, and each buffer's offsets from `start_of_NAME`."""
 
     def rule(value: Value) -> Value | None:
         if value.operation == "item":
             return memory.number("first_item", value.type) + memory.item(U32).convert(value.type)
-        if value.operation not in _ACCESSES:
+        if not is_access(value):
             return None
         if value.operation == "store_maximum" and value.attribute.size > 4:
             raise BackendError(
@@ -38,8 +37,8 @@ class Reach:
 
     def __init__(self, kernel: Kernel) -> None:
         ordered = in_order(kernel.effects)
-        self._accesses = [value for value in ordered if value.operation in _ACCESSES]
-        self._counts = {value.attribute[0]: value.operands[0] for value in ordered if value.operation == "loop"}
+        self._accesses = [value for value in ordered if is_access(value)]
+        self._counts = {value.attribute.name: value.operands[0] for value in ordered if value.operation == "loop"}
         self._needed = in_order([*self._counts.values(), *(access.operands[0] for access in self._accesses)])
 
     def __call__(self, items: Range, numbers: Mapping[str, int]) -> dict[str, Range]:
@@ -47,24 +46,25 @@ class Reach:
         known: dict[Value, Range] = {}
         for value in self._needed:
             if value.operation == "counter":
-                known[value] = 0, known[self._counts[value.attribute[0]]][1] - 1
+                known[value] = 0, max(known[self._counts[value.attribute[0]]][1] - 1, 0)
             else:
                 known[value] = items if value.operation == "item" else _bounds(value, known, numbers)
-        windows: dict[str, Range] = {}
+        spans: dict[str, Range] = {}
         for access in self._accesses:
             (least, most), name = known[access.operands[0]], access.attribute.buffer
-            first, last = windows.get(name, (least, 0))
-            windows[name] = min(first, least), max(last, most + access.attribute.size - 1)
-        return windows
+            first, last = spans.get(name, (least, 0))
+            spans[name] = min(first, least), max(last, most + access.attribute.size - 1)
+        return spans
 
 
 def _bounds(value: Value, known: Mapping[Value, Range], numbers: Mapping[str, int]) -> Range:
     if value.operation in ("constant", "number"):
         number = value.attribute[0] if value.operation == "constant" else numbers[value.attribute]
         return number, number
-    if value.operation == "convert":
+    if value.operation in ("convert", "after"):
         return known[value.operands[0]]
     if len(value.operands) == 2:
+        # The first operand lies from a to b, and the second from c to d.
         (a, b), (c, d) = (known[operand] for operand in value.operands)
         match value.operation:
             case "add":

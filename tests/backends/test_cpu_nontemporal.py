@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from narrowcast._backends.cpu import streaming
+from narrowcast._backends.cpu import nontemporal
 from narrowcast._backends.cpu.backend import CpuBackend
 from tests import oracle
 from tests.api.harness import expect, only
@@ -18,13 +18,13 @@ pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", 
 
 @only("cpu", "cpu-haswell", "cpu-nehalem")
 @pytest.mark.parametrize("offset", [16, 2])
-def test_streamed_results_are_right(backend, offset, monkeypatch):
-    monkeypatch.setattr(streaming, "LEAST_ELEMENTS", 0)
-    monkeypatch.setattr(streaming, "_SLOWER_WHEN_STREAMING", ())
-    streamed, program = [], CpuBackend.program
+def test_results_are_right(backend, offset, monkeypatch):
+    monkeypatch.setattr(nontemporal, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(nontemporal, "_SLOWER_WITH_THEM", ())
+    bypassed, program = [], CpuBackend.program
 
     def watched(self, work, tiling):
-        streamed.append(tiling.streams)
+        bypassed.append(tiling.nontemporal)
         return program(self, work, tiling)
 
     monkeypatch.setattr(CpuBackend, "program", watched)
@@ -33,14 +33,14 @@ def test_streamed_results_are_right(backend, offset, monkeypatch):
     for call, *arguments in calls:
         expected = expect(call, *arguments, dtype="bf16")
         out, _ = backend.put_in_buffer(np.zeros_like(expected), offset, 0)
-        streamed.clear()
+        bypassed.clear()
         backend.run_into(out, call, *arguments, dtype="bf16")
         oracle.assert_same(out, expected)
-        assert any(streamed) == (offset == 16)
+        assert any(bypassed) == (offset == 16)
 
 
-def test_fresh_pages_are_not_streamed_to():
+def test_fresh_pages_get_ordinary_stores():
     pages = np.frombuffer(mmap.mmap(-1, 2**20), np.uint8)
-    assert not streaming.should_stream(pages.ctypes.data, pages.nbytes)
+    assert not nontemporal.pays_for(pages.ctypes.data, pages.nbytes)
     pages.fill(1)
-    assert streaming.should_stream(pages.ctypes.data, pages.nbytes)
+    assert nontemporal.pays_for(pages.ctypes.data, pages.nbytes)

@@ -1,0 +1,37 @@
+"""How a CPU likes its work: steps of a few vector registers, and one thread to a tile."""
+
+from narrowcast._backends.cpu.target import Processor
+from narrowcast._backends.schedule import Cut, Schedule
+from narrowcast._ir.types import U64, Type
+from narrowcast._kernels.blocks.quantize import Quantize
+from narrowcast._kernels.buffers import Matrices
+from narrowcast._kernels.work import Work
+
+_TILE_COLUMNS = 2**13
+
+
+class CpuSchedule(Schedule):
+    scan_columns = 2 * _TILE_COLUMNS
+
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor.target)
+        self._register_bytes = processor.byte_shuffle.register_bytes
+        self.scan_lanes = 2 * self._register_bytes
+
+    def elementwise_lanes(self, result_bits: int) -> int:
+        return max(self._register_bytes, 32)
+
+    def dequantize_lanes(self, result_bits: int) -> int:
+        return max(2 * self._register_bytes, 64)
+
+    def quantize_lanes(self, work: Quantize) -> int:
+        if work.block.is_short_row:
+            # Several blocks at a time keep the vectors full while their scales are worked out.
+            return max(4 * self._register_bytes, 128)
+        return max(2 * self._register_bytes, 64)
+
+    def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:
+        return Cut(lanes, 1, _TILE_COLUMNS)
+
+    def index_type(self, largest_offset: int) -> Type:
+        return U64

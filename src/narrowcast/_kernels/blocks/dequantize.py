@@ -1,0 +1,48 @@
+"""The work of `dequantize`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from narrowcast._codecs.blocks import BlockScales
+from narrowcast._ir import memory
+from narrowcast._ir.types import F32, unsigned
+from narrowcast._ir.values import Value
+from narrowcast._kernels.blocks.grid import BlockShape, BlockSpan, data_buffer
+from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.tiles import Step, Tile
+from narrowcast._kernels.work import Work
+from narrowcast._spec.formats import Format
+from narrowcast._spec.parts import parts_of
+from narrowcast._spec.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Dequantize(Work):
+    scheme: Scheme
+    block: BlockShape
+    format: Format
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        arrays = [part.name for part in parts_of(self.scheme) if part.per != "array"]
+        scalars = [part.name for part in parts_of(self.scheme) if part.per == "array"]
+        return *arrays, "result", *scalars
+
+    @property
+    def widens(self) -> bool:
+        return True
+
+    def values(self, step: Step) -> Value:
+        """The step's values, as codes of `format`. `SquaredNorms` reads them too."""
+        span = BlockSpan.of_step(self.block, step)
+        parts = {}
+        for part in parts_of(self.scheme):
+            if part.per == "block":
+                parts[part.name] = span.load(part.name, unsigned(part.format.bits))
+            elif part.per == "array":
+                parts[part.name] = memory.load_scalar(part.name, F32).raw
+        return BlockScales(self.scheme, parts).decode(step.load(data_buffer(self.scheme)), self.format)
+
+    def effects(self, tile: Tile) -> Sequence[Value]:
+        result = Buffer("result", self.format.bits)
+        return tile.each(lambda step: [step.store(result, self.values(step))])

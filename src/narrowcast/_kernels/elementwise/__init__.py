@@ -1,0 +1,1 @@
+"""Work in which each element is converted alone."""

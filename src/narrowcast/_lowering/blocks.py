@@ -1,0 +1,94 @@
+"""Replace the encoding and decoding of blocks by their quickest forms. Most of them keep bfloat16 in 16-bit lanes."""
+
+import math
+
+from narrowcast._codecs import division, exponents, short_lanes
+from narrowcast._codecs.blocks import BlockScales
+from narrowcast._codecs.conversion import Conversion, cast, to_float32
+from narrowcast._ir.control import rarely
+from narrowcast._ir.types import BF16, F32, U16
+from narrowcast._ir.values import Value, select
+from narrowcast._lowering.casts import encodes_in_short_lanes
+from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, has_nan, least_positive
+from narrowcast._spec.schemes import AsymmetricScheme
+
+
+def lower_blocks(value: Value, target: Target) -> Value | None:
+    if value.operation == "block_encode":
+        blocks, (values, amax, *noise) = BlockScales.from_node(value)
+        source, rounding = value.attribute[2:]
+        element, random_bits = blocks.scheme.element, noise[0] if noise else None
+        if source == BFLOAT16 and (short := _short_quotients(blocks, values, amax, rounding, target)) is not None:
+            return cast(short, BFLOAT16, element, rounding, never_nan=True)
+        quotients = blocks.quotients(values, source, amax, rounding)
+        return cast(quotients, FLOAT32, element, rounding, noise=random_bits, never_nan=True)
+    if value.operation == "block_decode":
+        blocks, (codes,) = BlockScales.from_node(value)
+        return _products(blocks, codes, value.attribute[2], target)
+    return None
+
+
+def _pairs_share_scales(blocks: BlockScales, values: Value) -> bool:
+    """`short_lanes` works on the even lanes and then on the odd ones, which must have the same scales."""
+    return values.lanes > blocks.codes.lanes
+
+
+def _short_quotients(blocks: BlockScales, values: Value, amax: Value, rounding: str, target: Target) -> Value | None:
+    """bfloat16 values over their scales, as bfloat16 values that encode the same. None if that is no quicker."""
+    if rounding == "stochastic":
+        return None
+    element = blocks.scheme.element
+    # A power of two divides a bfloat16 exactly, unless the quotient is tiny.
+    is_exact = blocks.scheme.scale == E8M0 and division.shortcut_suits(element, rounding) and element.max < 2.0**100
+    if is_exact and ("multiply", BF16) in target.pairs:
+        inverses = cast(exponents.LARGEST - blocks.codes, E8M0, BFLOAT16).spread_over(values)
+        return values.bitcast(BF16) * inverses.bitcast(BF16)
+    is_quicker = encodes_in_short_lanes(Conversion(BFLOAT16, element, rounding, "saturate"), target)
+    if not (is_quicker and _pairs_share_scales(blocks, values) and short_lanes.odd_suits(element, rounding)):
+        return None
+    general = short_lanes.to_odd(values, lambda floats: blocks.quotients(floats, FLOAT32, amax, rounding))
+    if not is_exact:
+        return general
+    # A block of zeros has the least scale. Dividing it by 1 keeps it on the quick path.
+    scale_codes = select(amax > 0, blocks.codes, BFLOAT16.bias)
+    is_tiny = scale_codes < short_lanes.LEAST_DIVIDING_EXPONENT
+    return rarely(is_tiny, general, short_lanes.divide_by_powers(values, scale_codes))
+
+
+def _may_overflow(blocks: BlockScales, wide: Format) -> Value:
+    """Where a scale is NaN, or so large that a product might have to saturate."""
+    limit = min(wide.max, FLOAT32.max) / -blocks.scheme.element.min
+    power_below_limit = math.ldexp(1, math.frexp(limit)[1] - 1)
+    return (blocks.values.raw & 0x7FFFFFFF) > F32.pattern(min(power_below_limit, FLOAT32.max))
+
+
+def _products(blocks: BlockScales, codes: Value, wide: Format, target: Target) -> Value:
+    """Saturation costs more than the product, so it is left to the rare steps that may need it."""
+    careful = blocks.products(codes, wide)
+    if isinstance(blocks.scheme, AsymmetricScheme):
+        return careful
+    element, scale = blocks.scheme.element, blocks.values
+    may_overflow = _may_overflow(blocks, wide)
+    floats = to_float32(codes, element) * scale.spread_over(codes)
+    general = cast(floats, FLOAT32, wide)
+    if wide != BFLOAT16:
+        return rarely(may_overflow, careful, general)
+
+    short, scale_is_power = cast(codes, element, BFLOAT16), blocks.scheme.scale == E8M0
+    if scale_is_power and ("multiply", BF16) in target.pairs and least_positive(element) >= 2.0**-22:
+        # The float32 product is exact, so rounding it once in bfloat16 is the same.
+        factors = cast(blocks.codes, E8M0, BFLOAT16).spread_over(codes)
+        return rarely(may_overflow, careful, (short.bitcast(BF16) * factors.bitcast(BF16)).raw)
+    if _pairs_share_scales(blocks, codes) and not target.words:
+        general = short_lanes.to_nearest(short, lambda half: half * scale.spread_over(half))
+    if not scale_is_power:
+        return rarely(may_overflow, careful, general)
+
+    # A power of two changes only the exponent, so there is nothing to round unless a product is subnormal.
+    is_unusual = may_overflow | (scale.raw < F32.pattern(2.0**-126 / least_positive(element)))
+    if target.words:
+        return rarely(is_unusual, careful, (floats.raw >> 16).convert(U16))
+    usual = short_lanes.multiply_by_powers(short, blocks.codes, all_finite=not has_nan(element))
+    # Every block of zeros has a tiny scale, so those do not go the careful way.
+    return rarely(is_unusual, rarely(may_overflow, careful, general), usual)
