@@ -32,17 +32,17 @@ def _assemble(field: Value, significand: Value) -> Value:
 
 
 def add(left: Value, right: Value) -> Value:
-    swap = left & _MAGNITUDE < right & _MAGNITUDE
+    swap = (left & _MAGNITUDE) < (right & _MAGNITUDE)
     large, small = select(swap, right, left), select(swap, left, right)
     (field, upper), (small_field, lower) = _split(large & _MAGNITUDE), _split(small & _MAGNITUDE)
     gap = (field - small_field).raw.minimum(31)
     aligned = (lower << 5) >> gap
     aligned |= ((lower << 5) - (aligned << gap)).minimum(1)
-    opposed = left ^ right > _MAGNITUDE
+    opposed = (left ^ right) > _MAGNITUDE
     magnitude = _assemble(field + 1, select(opposed, (upper << 5) - aligned, (upper << 5) + aligned))
     total = select(opposed & magnitude.equals(0), 0, magnitude | large & _SIGN)
     special = select(opposed & (small & _MAGNITUDE).equals(_INFINITY), _NAN, large)
-    return select(large & _MAGNITUDE < _INFINITY, total, special)
+    return select((large & _MAGNITUDE) < _INFINITY, total, special)
 
 
 def subtract(left: Value, right: Value) -> Value:

@@ -23,7 +23,8 @@ def nan_code(format: FloatFormat) -> int:
 def is_nan(codes: Value, format: FloatFormat) -> Value:
     if format.specials == "fnuz":
         return codes.equals(sign_bit(format))
-    return codes & (sign_bit(format) - 1) > largest_code(format) + has_infinity(format)
+    first_nan = largest_code(format) + (2 if has_infinity(format) else 1)
+    return (codes & (sign_bit(format) - 1)) > first_nan - 1
 
 
 def equal(left: Value, right: Value, format: FloatFormat) -> Value:
@@ -71,7 +72,7 @@ def signed(magnitude: Value, source: Unrounded, format: FloatFormat, conversion:
 def adder_can_round(work: FloatFormat, format: FloatFormat, overflow: str) -> bool:
     """Whether `work` holds every constant of `encode_by_adding`, and the code inside its mantissa."""
     spare_bits = work.mantissa_bits - format.mantissa_bits
-    largest_sum = largest_code(format) + (overflow == "nonfinite")
+    largest_sum = largest_code(format) + (1 if overflow == "nonfinite" else 0)
     return (
         spare_bits > 1
         and largest_sum >> work.mantissa_bits == 0
@@ -89,6 +90,13 @@ def encode_by_adding(source: Unrounded, work: Type, format: FloatFormat, convers
 
     That number takes its exponent from the value's own, but from no lower than the format's least normal, so normals
     and subnormals share the path. Its low bits hold the code's exponent field, so the sum's low bits are the code.
+
+    For example, 5.3 as E4M3. It lies between 4 and 8, where E4M3's values are 0.5 apart:
+
+        power    0x40800000    4, the leading power of two of 5.3
+        large    0x4A800040    2^22, whose last bit is worth 0.5; and 0x40, the code of 4 less its 8 steps from zero
+        total    0x4A80004B    the adder has rounded 5.3 to 11 steps of 0.5
+        code           0x4B    which is 5.5
     """
     spare_bits = source.mantissa_bits - format.mantissa_bits
     least_field = source.bias + 1 - format.bias
@@ -97,12 +105,15 @@ def encode_by_adding(source: Unrounded, work: Type, format: FloatFormat, convers
         limit = work.pattern(format.max + 2.0 ** (max(top_exponent(format), 1 - format.bias) - format.mantissa_bits))
     clamped = source.magnitude.minimum(limit)
     power = _leading_power(clamped, source, format)
-    large = power.add_without_wrapping(power >> spare_bits).add_without_wrapping(
-        (spare_bits << source.mantissa_bits) - (least_field << format.mantissa_bits)
-    )
+    with_exponent_field = power.add_without_wrapping(power >> spare_bits)
+    raise_and_rebias = (spare_bits << source.mantissa_bits) - (least_field << format.mantissa_bits)
+    large = with_exponent_field.add_without_wrapping(raise_and_rebias)
     total = (clamped.bitcast(work) + large.bitcast(work)).raw
-    overflow_bit = conversion.overflow == "nonfinite" and format.specials == "fnuz"
-    magnitude = total & ((sign_bit(format) << overflow_bit) - 1)
+    kept_bits = format.bits - 1
+    if conversion.overflow == "nonfinite" and format.specials == "fnuz":
+        # Every magnitude is a number there, so the mark of an overflow takes one more bit.
+        kept_bits += 1
+    magnitude = total & ((1 << kept_bits) - 1)
     # 16-bit lanes are worked on two to a word, and bytes go four to a word.
     return signed(magnitude.convert(U8) if source.width == 16 else magnitude, source, format, conversion)
 
@@ -125,7 +136,7 @@ def saturate(source: Unrounded) -> Value:
     return select(source.magnitude.equals(source.infinity), source.bits - 1, source.bits)
 
 
-def _parts(codes: Value, format: FloatFormat, wide: FloatFormat) -> tuple[Value, Value]:
+def _in_wide_lanes(codes: Value, format: FloatFormat, wide: FloatFormat) -> tuple[Value, Value]:
     """The codes in the wide format's lanes, and their magnitudes."""
     codes = codes.convert(unsigned(wide.bits))
     return codes, codes & (sign_bit(format) - 1)
@@ -142,12 +153,12 @@ def with_specials(bits: Value, codes: Value, format: FloatFormat, wide: FloatFor
         return select(is_nan(codes, format), infinity | 1 << (wide.mantissa_bits - 1), bits)
     if format.specials == "finite":
         return bits
-    return select(codes & (sign_bit(format) - 1) > largest_code(format), bits | infinity, bits)
+    return select((codes & (sign_bit(format) - 1)) > largest_code(format), bits | infinity, bits)
 
 
 def widen(codes: Value, format: FloatFormat, wide: FloatFormat) -> Value:
     """Exact, where every nonzero value is a normal number of `wide`."""
-    codes, magnitude = _parts(codes, format, wide)
+    codes, magnitude = _in_wide_lanes(codes, format, wide)
     shift = magnitude.leading_zeros().saturating_subtract(wide.bits - 1 - format.mantissa_bits)
     aligned = magnitude << (shift + (wide.mantissa_bits - format.mantissa_bits))
     bits = select(magnitude > 0, aligned + (((wide.bias - format.bias) - shift) << wide.mantissa_bits), 0)
@@ -159,10 +170,9 @@ def widen_by_subtracting(codes: Value, format: FloatFormat, wide: FloatFormat, w
 
     No float subnormal goes in or comes out: some processors take a hundred cycles over each.
     """
-    codes, magnitude = _parts(codes, format, wide)
-    normal = (magnitude << (wide.mantissa_bits - format.mantissa_bits)) + (
-        (wide.bias - format.bias) << wide.mantissa_bits
-    )
+    codes, magnitude = _in_wide_lanes(codes, format, wide)
+    aligned = magnitude << (wide.mantissa_bits - format.mantissa_bits)
+    normal = aligned + ((wide.bias - format.bias) << wide.mantissa_bits)
     subnormal = (normal + (1 << wide.mantissa_bits)).bitcast(work) - 2.0 ** (1 - format.bias)
     bits = select(magnitude < 1 << format.mantissa_bits, subnormal.raw, normal)
     return with_specials(with_sign(bits, codes, format, wide), codes, format, wide)
@@ -175,7 +185,7 @@ def multiplier_can_widen(format: FloatFormat, wide: FloatFormat) -> bool:
 
 def widen_by_multiplying(codes: Value, format: FloatFormat, wide: FloatFormat, work: Type) -> Value:
     """Move the fields into place, then correct the bias with one product, which also normalises subnormals."""
-    codes, magnitude = _parts(codes, format, wide)
+    codes, magnitude = _in_wide_lanes(codes, format, wide)
     moved = with_sign(magnitude << (wide.mantissa_bits - format.mantissa_bits), codes, format, wide)
     if wide.bias == format.bias and wide.exponent_bits == format.exponent_bits and has_infinity(format):
         return moved

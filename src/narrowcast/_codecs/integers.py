@@ -54,7 +54,8 @@ def nearest_by_adding(source: Unrounded, format: IntFormat) -> Value:
 def widen(codes: Value, format: IntFormat) -> Value:
     """The bits of the float32 values."""
     codes = codes.convert(U32)
-    negative = codes > ((1 << (format.bits - format.signed)) - 1)
+    magnitude_bits = format.bits - 1 if format.signed else format.bits
+    negative = codes > (1 << magnitude_bits) - 1
     steps = select(negative, (1 << format.bits) - codes, codes)
     zeros = steps.leading_zeros()
     bits = (steps << (zeros - 8)) + (((157 - format.fraction_bits) - zeros) << 23)
@@ -64,5 +65,6 @@ def widen(codes: Value, format: IntFormat) -> Value:
 def widen_by_subtracting(codes: Value, format: IntFormat) -> Value:
     """As `widen`: put the code, offset to be unsigned, under a leading one, and subtract both again."""
     large = 2**23 * least_positive(format)
-    offset = codes.convert(U32) ^ (format.signed << (format.bits - 1) | F32.pattern(large))
+    sign_bit = 1 << (format.bits - 1) if format.signed else 0
+    offset = codes.convert(U32) ^ (sign_bit | F32.pattern(large))
     return (offset.bitcast(F32) - (large - format.min)).raw

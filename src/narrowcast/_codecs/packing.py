@@ -27,9 +27,8 @@ def pack(codes: Value, bits: int, packing: str | None) -> Value:
     if packing is None:
         return codes
     if packing == "interleaved":
-        return pack(
-            shuffle([codes], [lane - lane % 8 + _INTERLEAVED[lane % 8] for lane in range(codes.lanes)]), 4, "lsb"
-        )
+        order = [lane - lane % 8 + _INTERLEAVED[lane % 8] for lane in range(codes.lanes)]
+        return pack(shuffle([codes], order), 4, "lsb")
     used = bits
     while used % 8:
         half = codes.type.bits

@@ -95,7 +95,8 @@ def candidate(position: Value, amax: Value, scheme: Scheme, tensor: Value | None
         return _quotient(amax, pick([constant(divisor, F32) for divisor in _divisors(scheme)]), scheme, tensor)
     least, most = (0, exponents.LARGEST) if scheme.scale == E8M0 else (1, largest_code(E4M3))
     default = scale_codes(amax, scheme, "floor", tensor).convert(S32)
-    return (default + pick([constant(step, S32) for step in _NEIGHBOURS[scheme.scale]])).clamp(least, most).convert(U8)
+    step = pick([constant(step, S32) for step in _NEIGHBOURS[scheme.scale]])
+    return (default + step).clamp(least, most).convert(U8)
 
 
 def error_unit(amax: Value) -> Value:

@@ -29,6 +29,14 @@ def encode_by_doubling(source: Unrounded, format: FloatFormat, conversion: Conve
 
     The count is linear in the input's bits within each binade. It gains 1 a bit below the format's least value, and
     the slope doubles at each binade from there to the least normal, so no lane needs a shift of its own.
+
+    For example, 2.75 as E2M1, whose codes 1 to 5 stand for 0.5, 1, 1.5, 2 and 3:
+
+        bits              0x4030
+        less 0x3E00          560    a binade is 128, and 0.5 counts 256
+        past 256, doubled    864    now 1 counts 512
+        past 512, doubled   1216    now 2 counts 1024, and 3 counts 1280
+        over 256            4.75    which rounds to code 5
     """
     saturates = conversion.overflow == "saturate"
     clamped = source.magnitude.minimum(BF16.pattern(format.max) + (0 if saturates else _BINADE))
@@ -64,15 +72,18 @@ def widen_with_offsets(codes: Value, format: FloatFormat, wide: FloatFormat) -> 
 
 def divide_by_powers(bits: Value, exponents: Value) -> Value:
     """Each group of finite bfloat16 values over its E8M0 code. A quotient under 2^-38 is only known to be so."""
-    fields = (exponents.convert(U16) * _BINADE).repeat(bits.lanes // exponents.lanes)
-    return ((bits & ~_SIGN) + BFLOAT16.bias * _BINADE).saturating_subtract(fields) | bits & _SIGN
+    fields = (exponents.convert(U16) * _BINADE).spread_over(bits)
+    magnitude = ((bits & ~_SIGN) + BFLOAT16.bias * _BINADE).saturating_subtract(fields)
+    return magnitude | (bits & _SIGN)
 
 
 def multiply_by_powers(bits: Value, exponents: Value, all_finite: bool) -> Value:
     """Each group of bfloat16 values times its E8M0 code. No value may be or become subnormal, or overflow."""
-    steps = ((exponents.convert(U16) - BFLOAT16.bias) * _BINADE).repeat(bits.lanes // exponents.lanes)
+    steps = ((exponents.convert(U16) - BFLOAT16.bias) * _BINADE).spread_over(bits)
     magnitude = bits & ~_SIGN
-    return select(magnitude > 0 if all_finite else magnitude - 1 < BF16.pattern(BFLOAT16.max), bits + steps, bits)
+    # Zero, infinity and NaN stay as they are. Taking 1 from zero wraps, so one comparison finds all three.
+    changes = magnitude > 0 if all_finite else magnitude - 1 < BF16.pattern(BFLOAT16.max)
+    return select(changes, bits + steps, bits)
 
 
 def _through_float32(bits: Value, function: Callable[[Value], Value]) -> tuple[Value, Value]:
@@ -82,13 +93,17 @@ def _through_float32(bits: Value, function: Callable[[Value], Value]) -> tuple[V
     """
     pairs = bits.bitcast(U32)
     even, odd = (function(part.bitcast(F32)).raw for part in (pairs << 16, pairs & 0xFFFF0000))
-    return (even >> 16 | odd & 0xFFFF0000).bitcast(U16), (even & 0xFFFF | odd << 16).bitcast(U16)
+    high = (even >> 16) | (odd & 0xFFFF0000)
+    low = (even & 0xFFFF) | (odd << 16)
+    return high.bitcast(U16), low.bitcast(U16)
 
 
 def to_nearest(bits: Value, function: Callable[[Value], Value]) -> Value:
     """The function's results as bfloat16. No NaN that goes into it may have a bit set in its low half."""
     high, low = _through_float32(bits, function)
-    return select(low | high & 1 > _SIGN, high + 1, high)
+    # A low half of 0x8000 is a tie, and an odd high half tips it over.
+    rounds_up = (low | (high & 1)) > 0x8000
+    return select(rounds_up, high + 1, high)
 
 
 def odd_suits(format: Format, rounding: str) -> bool:

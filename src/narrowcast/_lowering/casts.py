@@ -1,4 +1,14 @@
-"""Replace each conversion by a native instruction, a table, or the quickest form of the portable codec."""
+"""Replace each conversion by a native instruction, a table, or the quickest form of the portable codec.
+
+Every form gives the same bits. For example, bfloat16 to E4M3, to nearest, goes:
+
+    on Hopper     to float32 by a shift, then `cvt.rn.satfinite.e4m3x2.f32`, which is one of `Target.casts`
+    on a CPU      by `short_lanes.encode_by_doubling`, without leaving 16-bit lanes
+    on Ampere     to float32 by a shift, then by `floats.encode_by_adding`
+    in WGSL       to float32 by a shift, then by `floats.encode`, the definition, as its floats cannot be trusted
+
+The docstrings of the two `encode_by_` functions each follow a value through.
+"""
 
 from dataclasses import replace
 
@@ -24,7 +34,8 @@ def lower_conversion(value: Value, target: Target) -> Value | None:
     if value.operation == "codes_equal":
         return portable.equal(value.operands[0], value.operands[1], value.attribute)
     if value.operation == "cast":
-        return _cast(value.operands[0], value.attribute, value.operands[1] if value.operands[1:] else None, target)
+        codes, *noise = value.operands
+        return _cast(codes, value.attribute, noise[0] if noise else None, target)
     if value.operation == "nearest_value":
         return _nearest_value(value.operands[0].raw, value.attribute, target)
     return None
@@ -74,6 +85,7 @@ def _widen(codes: Value, source: Format, target: Target) -> Value:
 
 
 def _from_narrow(codes: Value, conversion: Conversion, target: Target) -> Value | None:
+    """None if there is nothing quicker than widening to float32 first."""
     source, wanted = conversion.source, conversion.result
     has_pairs = ("multiply", BF16) in target.pairs and codes.lanes > 1
     in_pairs = has_pairs and isinstance(source, FloatFormat) and floats.multiplier_can_widen(source, BFLOAT16)
@@ -91,7 +103,8 @@ def _from_narrow(codes: Value, conversion: Conversion, target: Target) -> Value 
     if in_table and wanted.bits <= 16 and conversion.rounding != "stochastic":
         plain = replace(target, table_bits=0)
         return tabulate(lambda every: _cast(every, conversion, None, plain), codes, source.bits)
-    if by_offsets and short_lanes.doubling_suits(second_half := conversion._replace(source=BFLOAT16)):
+    second_half = conversion._replace(source=BFLOAT16)
+    if by_offsets and short_lanes.doubling_suits(second_half):
         widened = _cast(codes, Conversion(source, BFLOAT16, "nearest", "nonfinite"), None, target)
         return _cast(widened, second_half, None, target)
     if by_offsets and wanted.bits == 16 and keeps_infinity:

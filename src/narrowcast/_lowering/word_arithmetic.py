@@ -30,8 +30,9 @@ def _known_result(operation: str, left: Bit, right: Bit) -> Bit:
     """A bitwise operation's result where it takes no instruction, else None."""
     if isinstance(left, int) and isinstance(right, int):
         return {"and": left & right, "or": left | right, "xor": left ^ right}[operation]
+    identity = 1 if operation == "and" else 0
     for this, other in ((left, right), (right, left)):
-        if this == (operation == "and"):
+        if this == identity:
             return other
         if isinstance(this, int) and operation != "xor":
             return this
@@ -104,8 +105,10 @@ class WordArithmetic:
                 return whole(flags[0], a, b)
             if any(_is_flag(flag) for flag in flags):
                 return joined([whole(*lane) for lane in zip(flags, cut(a, width), cut(b, width), strict=True)])
-            mask = wiring.word(joined([(flag,) + (0,) * (width - 1) for flag in flags])) * type.mask
-            return wiring.bits_of(wiring.word(a) & mask | wiring.word(b) & ~mask, possible_ones(a) | possible_ones(b))
+            lowest_bits = wiring.word(joined([(flag,) + (0,) * (width - 1) for flag in flags]))
+            mask = lowest_bits * type.mask
+            picked = (wiring.word(a) & mask) | (wiring.word(b) & ~mask)
+            return wiring.bits_of(picked, possible_ones(a) | possible_ones(b))
 
         return self._by_word(width, ([lane * width for lane in conditions], chosen, otherwise), compute)
 
@@ -114,21 +117,24 @@ class WordArithmetic:
         wiring = self._wiring
         words = wiring.words(joined(table) + (0,) * (128 - 8 * len(table)))
         # Lanes that lie side by side in memory make the cheapest selectors, whatever their order in the vector.
-        places: dict[object, int] = {}
-        bits = [lane[0] if isinstance(lane[0], tuple) else (None, 0) for lane in indices]
-        order = sorted(
-            range(len(indices)), key=lambda lane: (places.setdefault(bits[lane][0], len(places)), bits[lane][1])
-        )
+        word_numbers: dict[Value | None, int] = {}
+
+        def place_in_memory(lane: int) -> tuple[int, int]:
+            first_bit = indices[lane][0]
+            word, position = first_bit if isinstance(first_bit, tuple) else (None, 0)
+            return word_numbers.setdefault(word, len(word_numbers)), position
+
+        order = sorted(range(len(indices)), key=place_in_memory)
         found: Lanes = list(indices)
         for start in range(0, len(order), 4):
             lanes = order[start : start + 4]
             within = wiring.word(joined([(*indices[lane][:3], 0) for lane in lanes]), fill=None)
             answer = permute_bytes(words[0], words[1], within)
             if len(table) > 8:
+                # Each nibble picks its own place, in the first answer or, by the index's top bit, in the second.
                 halves = joined([(place & 1, place >> 1, indices[lane][3], 0) for place, lane in enumerate(lanes)])
-                answer = permute_bytes(
-                    answer, permute_bytes(words[2], words[3], within), wiring.word(halves, fill=None)
-                )
+                upper_answer = permute_bytes(words[2], words[3], within)
+                answer = permute_bytes(answer, upper_answer, wiring.word(halves, fill=None))
             for lane, byte in zip(lanes, cut(wiring.bits_of(answer), 8), strict=False):
                 found[lane] = byte
         return found
@@ -138,11 +144,11 @@ class WordArithmetic:
     ) -> Lanes:
         results: Lanes = []
         for start in range(0, len(operands[0]), instruction.lanes):
-            groups = [joined(lanes[start : start + instruction.lanes]) for lanes in operands]
-            groups = [
-                bits + (0,) * (instruction.lanes * len(lanes[0]) - len(bits))
-                for bits, lanes in zip(groups, operands, strict=True)
-            ]
+            groups = []
+            for lanes in operands:
+                present = joined(lanes[start : start + instruction.lanes])
+                missing = instruction.lanes * len(lanes[0]) - len(present)
+                groups.append(present + (0,) * missing)
             words = [word for bits in groups for word in self._wiring.words(bits, fill=None)]
             ones = reduce(or_, map(possible_ones, groups)) if keeps_zeros else -1
             bits = self._wiring.bits_of(node("native", U32, 1, words, instruction), ones)
@@ -168,10 +174,14 @@ class WordArithmetic:
     def _compare(self, operation: str, type: Type, left: Bits, right: Bits) -> Bits:
         """A word with the answer in each lane's top bit."""
         a, b = self._wiring.word(left), self._wiring.word(right)
-        below_top = U32.mask // type.mask * (type.mask >> 1)
+        one_in_each_lane = U32.mask // type.mask
+        below_top = one_in_each_lane * (type.mask >> 1)
         if operation == "less":
+            # No lane has its top bit set, so the sum carries into it just where b > a.
             return self._wiring.bits_of(b + (below_top - a))
-        return self._wiring.bits_of(~((((a ^ b) & below_top) + below_top) | a ^ b))
+        difference = a ^ b
+        low_bits_differ = (difference & below_top) + below_top
+        return self._wiring.bits_of(~(low_bits_differ | difference))
 
     def scalar(self, lane: Bits, type: Type) -> Value:
         """One lane as a scalar of at least 32 bits."""
@@ -194,6 +204,5 @@ class WordArithmetic:
         if operation == "leading_zeros":
             result -= constant(type.bits - value.type.bits, type)
         keeps_zeros = operation in ("minimum", "maximum") and type.kind == "u"
-        return self._wiring.bits_of(result, reduce(or_, map(possible_ones, lanes)) if keeps_zeros else -1)[
-            : value.type.bits
-        ]
+        ones = reduce(or_, map(possible_ones, lanes)) if keeps_zeros else -1
+        return self._wiring.bits_of(result, ones)[: value.type.bits]

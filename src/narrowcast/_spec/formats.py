@@ -66,7 +66,7 @@ class FloatFormat(Format):
         if specials not in SPECIALS:
             raise ValueError(f"specials must be one of {SPECIALS}, not {specials!r}")
         if bias is not None:
-            top_field = 2**exponent_bits - 1 - (specials == "ieee")
+            top_field = 2**exponent_bits - (2 if specials == "ieee" else 1)
             label = "bias, for every nonzero value to be a normal float32,"
             bias = checked_integer(label, bias, top_field - 127, 127 - mantissa_bits)
         self._define(exponent_bits, mantissa_bits, specials, bias, name)
@@ -74,16 +74,16 @@ class FloatFormat(Format):
     def _define(
         self, exponent_bits: int, mantissa_bits: int, specials: str, bias: int | None, name: str | None
     ) -> None:
-        usual_bias = 2 ** (exponent_bits - 1) - (specials != "fnuz")
+        usual_bias = 2 ** (exponent_bits - 1) - (0 if specials == "fnuz" else 1)
         bias = usual_bias if bias is None else bias
         bits = 1 + exponent_bits + mantissa_bits
-        default_name = (
-            f"float{bits}_e{exponent_bits}m{mantissa_bits}{'' if bias == usual_bias else f'b{bias}'}_{specials}"
-        )
+        bias_suffix = "" if bias == usual_bias else f"b{bias}"
+        default_name = f"float{bits}_e{exponent_bits}m{mantissa_bits}{bias_suffix}_{specials}"
         fields = {"exponent_bits": exponent_bits, "mantissa_bits": mantissa_bits, "specials": specials, "bias": bias}
         _fill(self, name, default_name, bits=bits, **fields)
         exponent, mantissa = divmod(largest_code(self), 2**mantissa_bits)
-        largest = math.ldexp(mantissa + (2**mantissa_bits if exponent else 0), max(exponent, 1) - bias - mantissa_bits)
+        leading_one = 2**mantissa_bits if exponent else 0
+        largest = math.ldexp(leading_one + mantissa, max(exponent, 1) - bias - mantissa_bits)
         _fill(self, name, default_name, max=largest, min=-largest)
 
 
@@ -248,7 +248,8 @@ def _plain_format(record: Format) -> Format:
 def get_format(format: FormatLike) -> Format:
     """The record for a record, a name or alias in any letter case, or a NumPy, ml_dtypes or torch dtype."""
     if isinstance(format, Format):
-        if type(format) not in (FloatFormat, IntFormat) and not (type(format) is ExponentFormat and format == E8M0):
+        is_ours = type(format) in (FloatFormat, IntFormat) or (type(format) is ExponentFormat and format == E8M0)
+        if not is_ours:
             check_subclass(format, _plain_format(format))
         return format
     if isinstance(format, str):

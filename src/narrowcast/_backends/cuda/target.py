@@ -22,6 +22,7 @@ from narrowcast._spec.formats import (
     Format,
     has_infinity,
 )
+from narrowcast._spec.numbers import round_up
 
 _FLOAT8: dict[Format, str] = {E4M3: "e4m3", E5M2: "e5m2"}
 _BLACKWELL: dict[Format, str] = {E3M2: "e3m2", E2M3: "e2m3", E2M1: "e2m1"}
@@ -86,7 +87,7 @@ def _int8_cast(codes: Value, conversion: Conversion) -> Value | None:
 def _to_halves(codes: Value, format: Format, name: str) -> Value:
     if format != E2M1:
         return _ptx(f"cvt_rn_f16x2_{name}x2", 2, f"cvt.rn.f16x2.{name}x2 %0, %1;", "r", "h:a")(U16, codes)
-    pairs = codes.padded(codes.lanes + codes.lanes % 2).bitcast(U16)
+    pairs = codes.padded(round_up(codes.lanes, 2)).bitcast(U16)
     return _E2M1_TO_HALVES(U32, (pairs & 0xF | pairs >> 4 & 0xF0).convert(U8)).bitcast(U16)[: codes.lanes]
 
 
@@ -104,9 +105,11 @@ def _float_casts(names: dict[Format, str]) -> NativeCast:
                 U8, codes
             )
         if source == FLOAT32 and wanted == E2M1:
-            pairs = _FLOATS_TO_E2M1(U8, codes.padded(codes.lanes + codes.lanes % 2)).bitcast(U16)
+            pairs = _FLOATS_TO_E2M1(U8, codes.padded(round_up(codes.lanes, 2))).bitcast(U16)
             return (pairs & 0xF | pairs << 4 & 0xF00).bitcast(U8)[: codes.lanes]
-        return _from_two_floats(suffix, "h")(U8, codes) & ((1 << wanted.bits) - 1) if source == FLOAT32 else None
+        if source == FLOAT32:
+            return _from_two_floats(suffix, "h")(U8, codes) & ((1 << wanted.bits) - 1)
+        return None
 
     return convert
 

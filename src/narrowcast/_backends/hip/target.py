@@ -10,6 +10,7 @@ from narrowcast._ir.types import F32, U8, U16, U32
 from narrowcast._ir.values import Value, concatenate, constant, interleave, select
 from narrowcast._lowering.target import Instruction, NativeCast, Target
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FLOAT16, FLOAT32, FloatFormat, Format, has_infinity
+from narrowcast._spec.numbers import round_up
 
 _OCP: dict[Format, str] = {E4M3: "fp8", E5M2: "bf8"}
 _FLOAT8: dict[str, dict[Format, str]] = {
@@ -64,7 +65,7 @@ def _float8_casts(kinds: dict[Format, str]) -> NativeCast:
     def convert(codes: Value, conversion: Conversion) -> Value | None:
         source, wanted, rounding, overflow, _ = conversion
         if source in kinds and wanted == FLOAT32 and (overflow == "nonfinite" or not has_infinity(source)):
-            words = codes.padded(codes.lanes + -codes.lanes % 4).bitcast(U32)
+            words = codes.padded(round_up(codes.lanes, 4)).bitcast(U32)
             return interleave([_byte_to_float(kinds[source], byte)(U32, words) for byte in range(4)])[: codes.lanes]
         if wanted in kinds and (source, rounding, overflow) == (FLOAT32, "nearest", "saturate"):
             assert isinstance(wanted, FloatFormat)
