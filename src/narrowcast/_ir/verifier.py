@@ -29,7 +29,9 @@ def verify(kernel: Kernel) -> None:
     updated = updated_buffers(accesses)
     ordered = [access for access in accesses if access.attribute.buffer in updated]
     _check_order(ordered)
-    awaited = [earlier for value in nodes if value.operation == "after" for earlier in value.operands[1:]]
+    waits = [value for value in nodes if value.operation == "after"]
+    # A loop's counter may be waited for too, but it is no event that could move or repeat.
+    awaited = [earlier for wait in waits for earlier in wait.operands[1:] if earlier.kind != Kind.INPUT]
     if ordered or awaited:
         _Placement({*ordered, *awaited}).check(kernel.effects, set(), frozenset())
 
