@@ -15,14 +15,14 @@ from torch.utils import _pytree as pytree
 from narrowcast._api import blocks, elements, swizzle  # noqa: F401
 from narrowcast._api.dispatch import CALLS, Call
 from narrowcast._api.quantized import Quantized, arrays_of
-from narrowcast._torch.parameters import KINDS, QUANTIZED_BY_NAMED_PARTS, Kind
+from narrowcast._torch.parameters import PARAMETER_TYPES, QUANTIZED_BY_NAMED_PARTS, ParameterType
 
 
-def _schema_text(parameter: inspect.Parameter, kind: Kind) -> str:
+def _schema_text(parameter: inspect.Parameter, type: ParameterType) -> str:
     value = parameter.default
     if value is parameter.empty:
-        return kind.schema.format(name=parameter.name, default="")
-    return kind.schema.format(name=parameter.name, default=f"={json.dumps(value) if isinstance(value, str) else value}")
+        return type.schema.format(name=parameter.name, default="")
+    return type.schema.format(name=parameter.name, default=f"={json.dumps(value) if isinstance(value, str) else value}")
 
 
 def _as_meta(tensor: Any) -> Any:
@@ -30,19 +30,19 @@ def _as_meta(tensor: Any) -> Any:
 
 
 class Operator:
-    def __init__(self, name: str, call: Call, kinds: Mapping[Any, Kind] = KINDS) -> None:
+    def __init__(self, name: str, call: Call, types: Mapping[Any, ParameterType] = PARAMETER_TYPES) -> None:
         # `torch.compile` reads these attributes, so they are plain values, and not the signature.
         self.name, self.direct, self.passes_gradient = name, call.direct, call.passes_gradient
         declared = call.signature.parameters
         parameters = [parameter for parameter in declared.values() if parameter.name != "out"]
         self.parameters = tuple(parameter.name for parameter in parameters)
-        self.kinds = {parameter.name: kinds[parameter.annotation] for parameter in parameters}
+        self.types = {parameter.name: types[parameter.annotation] for parameter in parameters}
         self.positional = tuple(each.name for each in parameters if each.kind != each.KEYWORD_ONLY)
         self.defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         self.takes_out = "out" in declared
         self.returns_quantized = call.signature.return_annotation is Quantized
 
-        inputs = ", ".join(_schema_text(parameter, self.kinds[parameter.name]) for parameter in parameters)
+        inputs = ", ".join(_schema_text(parameter, self.types[parameter.name]) for parameter in parameters)
         schema = f"({inputs}) -> {'Tensor[]' if self.returns_quantized else 'Tensor'}"
         defined = torch.library.custom_op(f"narrowcast::{name}", self._run, mutates_args=(), schema=schema)
         defined.register_fake(self._shapes)
@@ -54,9 +54,9 @@ class Operator:
         # torch leaves out the trailing arguments that equal their defaults.
         remaining = given + self._schema_defaults[len(given) :]
         options = {}
-        for name, kind in self.kinds.items():
-            count = kind.schema.count(",") + 1
-            options[name], remaining = kind.lift(*remaining[:count]), remaining[count:]
+        for name, type in self.types.items():
+            count = type.schema.count(",") + 1
+            options[name], remaining = type.lift(*remaining[:count]), remaining[count:]
         first = options.pop(self.parameters[0])
         result = self.direct(first, (), options)
         return list(arrays_of(result).values()) if self.returns_quantized else result
@@ -79,6 +79,8 @@ class Operator:
 
 
 OPERATORS = {name: Operator(name, call) for name, call in CALLS.items() if name != "dequantize"}
-OPERATORS["dequantize"] = Operator("dequantize", CALLS["dequantize"], KINDS | {Quantized: QUANTIZED_BY_NAMED_PARTS})
+OPERATORS["dequantize"] = Operator(
+    "dequantize", CALLS["dequantize"], PARAMETER_TYPES | {Quantized: QUANTIZED_BY_NAMED_PARTS}
+)
 DEQUANTIZE_ANY_PARTS = Operator("_dequantize_parts", CALLS["dequantize"])
 """For a scheme with a part that the released schema has no place for."""

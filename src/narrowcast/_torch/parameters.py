@@ -16,7 +16,7 @@ from narrowcast._spec.schemes import Scheme, get_scheme
 from narrowcast._spec.serialization import read_format, read_scheme, spell_format, spell_scheme
 
 
-class Kind(NamedTuple):
+class ParameterType(NamedTuple):
     schema: str
     """The operator's parameters, with `{name}` and `{default}` for the call's."""
     lower: Callable[[Any], tuple[Any, ...]]
@@ -25,8 +25,8 @@ class Kind(NamedTuple):
     """And back."""
 
 
-def _plain(type: str) -> Kind:
-    return Kind(type + " {name}{default}", lambda value: (value,), lambda value: value)
+def _plain(type: str) -> ParameterType:
+    return ParameterType(type + " {name}{default}", lambda value: (value,), lambda value: value)
 
 
 def _lower_format(format: Any) -> tuple[str]:
@@ -87,14 +87,14 @@ def _lift_named_parts(data: Any, scales: Any, scheme: str, shape: list[int], ten
 
 
 _read_scheme = functools.lru_cache(read_scheme)
-_SCALE = Kind(
+_SCALE = ParameterType(
     "Tensor? {name}=None, float? {name}_number=None",
     _lower_scale,
     lambda tensor, number: number if tensor is None else tensor,
 )
-KINDS: dict[Any, Kind] = {
+PARAMETER_TYPES: dict[Any, ParameterType] = {
     ArrayLike: _plain("Tensor"),
-    FormatLike: Kind("str {name}{default}", _lower_format, functools.lru_cache(read_format)),
+    FormatLike: ParameterType("str {name}{default}", _lower_format, functools.lru_cache(read_format)),
     **dict.fromkeys(SCALE_RANGES, _SCALE),
     str: _plain("str?"),
     str | None: _plain("str?"),
@@ -102,18 +102,18 @@ KINDS: dict[Any, Kind] = {
     bool: _plain("bool"),
     int | None: _plain("SymInt?"),
     Sequence[int]: _plain("SymInt[]"),
-    Scheme | str: Kind("str {name}", _lower_scheme, _read_scheme),
-    Rounding: Kind(
+    Scheme | str: ParameterType("str {name}", _lower_scheme, _read_scheme),
+    Rounding: ParameterType(
         "str? rounding=None, Tensor? seed=None, SymInt? seed_number=None, SymInt offset=0",
         _lower_rounding,
         _lift_rounding,
     ),
-    Quantized: Kind("Tensor[] parts, str scheme, SymInt[] shape", _lower_quantized, _lift_quantized),
+    Quantized: ParameterType("Tensor[] parts, str scheme, SymInt[] shape", _lower_quantized, _lift_quantized),
 }
 """By the annotation of a call's parameter."""
 
 NAMED_PARTS = ("data", "scales", "tensor_scale")
-QUANTIZED_BY_NAMED_PARTS = Kind(
+QUANTIZED_BY_NAMED_PARTS = ParameterType(
     "Tensor data, Tensor scales, str scheme, SymInt[] shape, Tensor? tensor_scale=None",
     _lower_named_parts,
     _lift_named_parts,

@@ -68,7 +68,7 @@ def _operator_for(name: str, first: Any) -> Operator:
 
 def _through_operator(operator: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     given = _bind(operator, arguments, options)
-    lowered = [value for name in operator.parameters for value in operator.kinds[name].lower(given[name])]
+    lowered = [value for name in operator.parameters for value in operator.types[name].lower(given[name])]
     if not operator.passes_gradient:
         result = operator.overload(*map(_detached, lowered))
     elif not torch.compiler.is_dynamo_compiling() and (_is_transformed() or forward_ad._current_level >= 0):

@@ -26,7 +26,7 @@ _BINDING_SIZE = 2**27
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 
-class Pipeline(NamedTuple):
+class ComputePipeline(NamedTuple):
     handle: Any
     uses: Mapping[str, str]
 
@@ -44,7 +44,7 @@ def _device() -> Any:
         raise BackendError(f"WebGPU found no adapter: {advice} ({error})") from error
 
 
-class WebGpuBackend(Backend[Pipeline]):
+class WebGpuBackend(Backend[ComputePipeline]):
     def __init__(self, binding_size: int = _BINDING_SIZE) -> None:
         super().__init__(WebGpuSchedule(binding_size))
         self._binding_size = binding_size
@@ -57,11 +57,11 @@ class WebGpuBackend(Backend[Pipeline]):
     def source(self, kernel: Kernel) -> str:
         return kernel_source(kernel)
 
-    def compile(self, kernel: Kernel) -> Pipeline:
+    def compile(self, kernel: Kernel) -> ComputePipeline:
         if len(used_buffers(kernel)) > (most := _device().limits["max-storage-buffers-per-shader-stage"] - 1):
             raise BackendError(f"this WebGPU device binds {most} arrays at most: split the kernel, or use the CPU")
         stage = {"module": _device().create_shader_module(code=self.source(kernel)), "entry_point": "main"}
-        return Pipeline(_device().create_compute_pipeline(layout="auto", compute=stage), used_buffers(kernel))
+        return ComputePipeline(_device().create_compute_pipeline(layout="auto", compute=stage), used_buffers(kernel))
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
         pipeline = self.program(launch.work, launch.tiling)
@@ -106,7 +106,7 @@ class WebGpuBackend(Backend[Pipeline]):
             yield from self._dispatches(reach, ((first + last) // 2 + 1, last), numbers)
 
     @staticmethod
-    def _dispatch(pipeline: Pipeline, numbers: Sequence[int], views: Mapping[str, Bytes]) -> None:
+    def _dispatch(pipeline: ComputePipeline, numbers: Sequence[int], views: Mapping[str, Bytes]) -> None:
         device = _device()
         packed = np.frombuffer(struct.pack(f"<{len(numbers)}Q", *numbers), np.uint8)
         buffers = [

@@ -194,8 +194,8 @@ template <class T, detail::size N> struct vec_t {
 // ======== Codes of less than a byte ========
 
 namespace packing {
-struct lsb;          // a stream of bits, lowest first
-struct msb;          // a stream of bits, highest first
+struct lsb;          // codes end to end, lowest bit first
+struct msb;          // codes end to end, highest bit first
 struct interleaved;  // a word's nibbles, lowest first, hold elements 0, 2, 4, 6, 1, 3, 5, 7
 }  // namespace packing
 
