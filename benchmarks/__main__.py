@@ -1,9 +1,10 @@
-"""Time narrowcast beside the copy rate and its peers. The exit status is 1 if a target is missed."""
+"""Time narrowcast beside the copy rate and its peers. It exits with 1 if a row fails or misses its target."""
 
 import argparse
 import json
 import re
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -42,22 +43,27 @@ def main():
     run = provenance(options.commit) if options.json else None
     devices = options.device or ["cpu", *["cuda"] * torch.cuda.is_available()]
     counts = options.threads or sorted({1, nc.get_num_threads()})
-    rows = []
+    rows, failed = [], 0
     for device, threads in [(kind, n) for kind in devices for n in (counts if kind == "cpu" else counts[-1:])]:
         bench = Bench(device, threads, options.label)
         for suite in options.suite or SUITES:
             print(f"\n{bench.label}, copy {bench.copy_rate / 1e9:.1f} GB/s. {SUITES[suite].__doc__}")
             for name, measure in SUITES[suite](bench):
-                if re.search(options.match, name):
-                    rows.append(
-                        {"machine": bench.label, "copy": bench.copy_rate, "suite": suite, "name": name, **measure()}
-                    )
-                    print(describe(rows[-1]), flush=True)
-                    if options.json:
-                        write(options.json, run, rows)
+                if not re.search(options.match, name):
+                    continue
+                try:
+                    figures = measure()
+                except Exception:  # A run is long, so one broken row must not lose the rest.
+                    print(f"{name} FAILED\n{traceback.format_exc()}", flush=True)
+                    failed += 1
+                    continue
+                rows.append({"machine": bench.label, "copy": bench.copy_rate, "suite": suite, "name": name, **figures})
+                print(describe(rows[-1]), flush=True)
+                if options.json:
+                    write(options.json, run, rows)
     missed = sum(map(is_missed, rows))
-    print(f"\n{len(rows)} rows, {missed} missed")
-    return int(missed > 0)
+    print(f"\n{len(rows)} rows, {missed} missed, {failed} failed")
+    return int(missed > 0 or failed > 0)
 
 
 sys.exit(main())
