@@ -15,6 +15,7 @@ from proofs import (
     release,
     sweep,
     versions,
+    windows,
     workload,
 )
 from tests import oracle
@@ -33,7 +34,7 @@ _ON_BACKENDS = {
 def _parser():
     parser = argparse.ArgumentParser(prog="python -m proofs", description=__doc__)
     commands, made = parser.add_subparsers(required=True, metavar="CHECK"), {}
-    for module in (*_ON_BACKENDS, processors, versions, mutations, division, architectures, kernels, release):
+    for module in (*_ON_BACKENDS, processors, windows, versions, mutations, division, architectures, kernels, release):
         text = module.prove.__doc__
         made[module] = commands.add_parser(module.__name__.removeprefix("proofs."), help=text, description=text)
         made[module].set_defaults(module=module)
