@@ -42,6 +42,8 @@ _INSTRUCTIONS = {
 class LlvmPrinter(AccessBuilder):
     def module(self, name: str) -> str:
         kernel = self._kernel
+        if self._processor.is_windows:
+            self._pin_prologue()
         for slot, argument in enumerate(kernel.buffers + kernel.numbers):
             type = "ptr" if slot < len(kernel.buffers) else "i64"
             self._entry.append(f"%slot{slot} = getelementptr i64, ptr %arguments, i64 {slot}")
@@ -60,6 +62,14 @@ class LlvmPrinter(AccessBuilder):
         weights = ['!0 = !{!"branch_weights", i32 2000, i32 1}', '!1 = !{!"branch_weights", i32 1, i32 2000}']
         body = ["start:", *self._entry, *self.lines, "ret void", "}"]
         return "\n".join([header, *body, *self._declarations.values(), attributes, *weights, ""])
+
+    def _pin_prologue(self) -> None:
+        """Use the stack in the first block, so that LLVM cannot move the prologue past a branch.
+
+        On Windows, a prologue that takes a page of stack calls `__chkstk` through r11. LLVM does not check that r11 is
+        free there, so a moved prologue can overwrite a value that the kernel has already loaded.
+        """
+        self._entry += ["%pin = alloca i8", "store volatile i8 0, ptr %pin"]
 
     def print(self, value: Value) -> str:
         operation, type = value.operation, type_name(value)

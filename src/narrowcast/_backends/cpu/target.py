@@ -56,6 +56,10 @@ class Processor:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
     def byte_shuffle(self) -> ByteShuffle:
         available = (shuffle for feature, shuffle in _BYTE_SHUFFLES.items() if feature in self.features)
         return next(available, _NO_BYTE_SHUFFLE)
