@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 TO ?= nvfp4
 OUT ?= out
+PYTEST_OPTIONS ?=
 
 .PHONY: run test lint
 
@@ -9,7 +10,7 @@ run: .venv/installed
 	.venv/bin/narrowcast convert "$(MODEL)" "$(OUT)" --to "$(TO)" --overwrite
 
 test: lint
-	.venv/bin/pytest --numprocesses auto --dist worksteal
+	.venv/bin/pytest --numprocesses auto --dist worksteal $(PYTEST_OPTIONS)
 
 lint: .venv/tested
 	.venv/bin/ruff check
