@@ -49,7 +49,7 @@ def commands():
             targets = [next((n for n in names if _runs_on(engine, n, capability)), None) for names in _BY_PREFERENCE]
             rows.append((engine.title, gpu, *(_options(engine, target) for target in targets)))
     for runtime in (TRANSFORMERS, DIFFUSERS):
-        kinds = (kind if kind in runtime.targets else None for kind in ("fp8", "fp4"))
+        kinds = (kind if kind in runtime.encodings else None for kind in ("fp8", "fp4"))
         rows.append((runtime.title, "any, or a CPU", *(_options(runtime, kind) for kind in kinds)))
     return markdown(("Runtime", "GPU", "8 bits", "4 bits"), rows)
 

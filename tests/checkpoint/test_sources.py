@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import narrowcast as nc
+from narrowcast._checkpoint.models.model import Model, ModelKind
 from narrowcast._checkpoint.sources.location import Origin
 from narrowcast._checkpoint.sources.pipeline import Pipeline, open_model
 from narrowcast._checkpoint.sources.weight_files import split_variant
@@ -45,6 +46,10 @@ def fill(folder, names, documents=None):
         else:
             path.write_text(json.dumps((documents or {}).get(name, {})))
     return folder
+
+
+def is_adapter(source):
+    return Model(source, {}).kind == ModelKind.ADAPTER
 
 
 def index_of(*shards):
@@ -264,14 +269,14 @@ def test_mistrals_other_formats_are_refused_by_name(tmp_path):
 )
 def test_adapters_are_known_by_their_names(tmp_path, names, expected):
     save_file({name: weights(4, 4) for name in names}, tmp_path / "a.safetensors")
-    assert open_model(tmp_path / "a.safetensors").is_adapter == expected
+    assert is_adapter(open_model(tmp_path / "a.safetensors")) == expected
 
 
 def test_an_adapter_folder_and_a_model_with_an_adapter_beside_it(tmp_path):
     adapter = ["adapter_config.json", "adapter_model.safetensors"]
-    assert open_model(fill(tmp_path, adapter)).is_adapter
+    assert is_adapter(open_model(fill(tmp_path, adapter)))
     source = open_model(fill(tmp_path, ["model.safetensors"]))
-    assert (source.is_adapter, source.other_files()) == (False, ([], adapter))
+    assert (is_adapter(source), source.other_files()) == (False, ([], adapter))
 
 
 @pytest.mark.parametrize(

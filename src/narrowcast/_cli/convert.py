@@ -17,6 +17,20 @@ from narrowcast._cli.output import complain, print_json
 from narrowcast._errors import BackendError
 
 
+class _OptionWithNames(click.Option):
+    """Its help lists `{runtimes}` or `{layouts}`, whose tables are imported only when the help is shown."""
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        from narrowcast._checkpoint.layouts.table import WRITABLE
+        from narrowcast._checkpoint.runtimes.table import RUNTIMES
+
+        record = super().get_help_record(ctx)
+        assert record
+        usage, text = record
+        runtimes = [name for name, runtime in RUNTIMES.items() if not runtime.no_writer]
+        return usage, text.format(runtimes=", ".join(runtimes), layouts=", ".join(WRITABLE))
+
+
 @click.command()
 @click.argument("src")
 @click.argument("dst")
@@ -31,7 +45,8 @@ from narrowcast._errors import BackendError
     "--for",
     "runtime",
     metavar="RUNTIME",
-    help="vllm, sglang, transformers or diffusers. Picks the layout, the activations and the layers that stay wide, "
+    cls=_OptionWithNames,
+    help="One of {runtimes}. Picks the layout, the activations and the layers that are not quantized, "
     "and refuses what that runtime would not load. With it, --to also takes fp8, fp4 and int4.",
 )
 @click.option(
@@ -42,13 +57,16 @@ from narrowcast._errors import BackendError
 @click.option(
     "--layout",
     metavar="L",
-    help="compressed-tensors (the default, if it can hold the scheme), deepseek, gpt-oss or narrowcast.",
+    cls=_OptionWithNames,
+    help="One of {layouts}. Default: the first that can hold the scheme.",
 )
 @click.option(
     "--rule", metavar="R", help="How scales are chosen: best (the default), amax, floor, ceil, even or rceil."
 )
 @click.option("--block", metavar="ROWSxCOLUMNS", help="Another block size for the scheme, such as 1x64.")
-@click.option("--skip", metavar="GLOB", multiple=True, help="Leave the tensors with such names wide. Repeatable.")
+@click.option(
+    "--skip", metavar="GLOB", multiple=True, help="Do not quantize or cast the tensors with such names. Repeatable."
+)
 @click.option("--only", metavar="GLOB", multiple=True, help="Convert just the tensors with such names. Repeatable.")
 @click.option(
     "--set",

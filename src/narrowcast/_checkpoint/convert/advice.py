@@ -10,9 +10,9 @@ from narrowcast._checkpoint.convert.encodings import Target, layouts_for, target
 from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, targets_for
 from narrowcast._checkpoint.convert.selection import is_wide_format
-from narrowcast._checkpoint.models.model import Kind
+from narrowcast._checkpoint.models.model import ModelKind
 from narrowcast._checkpoint.runtimes.records import Answer, Runtime
-from narrowcast._checkpoint.runtimes.table import DIFFUSERS
+from narrowcast._checkpoint.runtimes.table import SOLE_LOADERS
 from narrowcast._checkpoint.runtimes.verdicts import pipeline_verdict, verdict
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.formats import BFLOAT16, Format, IntFormat
@@ -39,7 +39,7 @@ def explained_verdict(
     if runtime.no_writer:
         is_useful = components[0].model.kind in runtime.kinds or not runtime.kinds
         mend = runtime.no_writer if is_useful else None
-    elif is_lone_file and components[0].model.kind == Kind.UNKNOWN:
+    elif is_lone_file and components[0].model.kind == ModelKind.UNKNOWN:
         mend = None
     else:
         options = working_options(runtime, request, components)
@@ -58,10 +58,10 @@ def _conditions(runtime: Runtime, answer: Answer) -> str:
 def refuse_unloadable(request: Request, components: Sequence[Component], choices: Sequence[Choice]) -> None:
     """Stop before anything is written that the runtime of `--for` would refuse or misread."""
     runtime = request.runtime
-    is_scaled_diffusion = any(c.outcome.layout and c.outcome.model.kind == Kind.DIFFUSERS for c in choices)
-    # Nothing else loads a diffusers model. One who names a layout knows what it is for.
-    if not runtime and not request.layout and is_scaled_diffusion:
-        runtime = DIFFUSERS
+    # One who names a layout knows what it is for.
+    if not runtime and not request.layout:
+        kinds = (choice.outcome.model.kind for choice in choices if choice.outcome.layout)
+        runtime = next((SOLE_LOADERS[kind] for kind in kinds if kind in SOLE_LOADERS), None)
     if runtime and overall_verdict(runtime, components, choices).loads is False:
         reason = explained_verdict(runtime, request, components, choices).reason
         escape = "" if request.runtime else " (or name a --layout, to write it all the same)"
@@ -70,7 +70,7 @@ def refuse_unloadable(request: Request, components: Sequence[Component], choices
 
 def working_options(runtime: Runtime, request: Request, components: Sequence[Component]) -> str | None:
     """The nearest options whose output the runtime loads. Each is tried on a sample of the model's layers."""
-    if not any(component.model.kind in (*runtime.kinds, Kind.UNKNOWN) for component in components):
+    if not any(component.model.kind in (*runtime.kinds, ModelKind.UNKNOWN) for component in components):
         return None
     trials = _trials(runtime, request)
     working = [choices for trial in trials if (choices := _working_choices(runtime, trial, components))]
@@ -110,7 +110,7 @@ def _trials(runtime: Runtime, request: Request) -> Iterator[Request]:
         trial = replace(trial, only=(), overrides=())
         yield trial
     for kind in _nearest_kinds(request.targets[0]):
-        if kind in runtime.targets:
+        if kind in runtime.encodings:
             yield replace(trial, targets=tuple(targets_for(kind, runtime)))
     yield replace(trial, targets=(BFLOAT16,))
 

@@ -13,8 +13,7 @@ from narrowcast._checkpoint.layouts.base import UnfitError
 from narrowcast._checkpoint.layouts.native import Native
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.models.fusion import FusedKey, Layer
-from narrowcast._checkpoint.models.model import Kind
-from narrowcast._checkpoint.runtimes.table import VLLM
+from narrowcast._checkpoint.runtimes.table import DEFAULT_LIMITS
 from narrowcast._checkpoint.runtimes.verdicts import obstacle
 from narrowcast._checkpoint.tensors.tensor import Tensor
 
@@ -46,10 +45,10 @@ class _Chooser:
         self._component, self._tensors, self._recipe = component, tensors, recipe
         self._model, self._layout = component.model, recipe.layout
         self._is_for_runtime = bool(recipe.request.runtime)
-        # The runtime whose limits hold. Only engines read Mistral's format, so it has one even without --for.
         self._runtime = recipe.request.runtime
-        if not self._runtime and self._model.kind == Kind.MISTRAL and not isinstance(self._layout, Native):
-            self._runtime = VLLM
+        """The runtime whose limits hold. Some kinds of model have one even without `--for`."""
+        if not self._runtime and not isinstance(self._layout, Native):
+            self._runtime = DEFAULT_LIMITS.get(self._model.kind)
         self._steps = Steps(component, recipe)
         self._left_wide: dict[str, str] = {}
         self._moved: list[str] = []
@@ -71,7 +70,7 @@ class _Chooser:
         outcome = Outcome(
             self._model,
             component.fusion,
-            component.wide_layers,
+            component.unquantized_layers,
             self._layout.name if self._layout and groups else None,
             groups,
             [transfer.target for transfer in transfers if not transfer.target.scheme],

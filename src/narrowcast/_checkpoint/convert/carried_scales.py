@@ -14,12 +14,12 @@ from narrowcast._checkpoint.tensors.tensor import whole
 
 _INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale", "qscale_act")
 # ModelOpt keeps the cache's scales inside k_proj and v_proj. The others have them on the attention module.
-_ATTENTION_SCALE = re.compile(r"(?P<attention>.*?)(\.[qkv]_proj)?\.(?P<part>([qkv]|kv)_(scale|zero_point))")
+_ATTENTION_SCALE = re.compile(r"(?P<attention>.*?)(\.[qkv]_proj)?\.(?P<ending>([qkv]|kv)_(scale|zero_point))")
 
 
 def modules_with_input_scales(checkpoint: Checkpoint) -> set[str]:
     names = (entry.name.rpartition(".") for entry in checkpoint.calibration)
-    return {module for module, _, part in names if part in _INPUT_SCALES}
+    return {module for module, _, ending in names if ending in _INPUT_SCALES}
 
 
 def carried_scales(
@@ -35,20 +35,22 @@ def carried_scales(
         for piece in tensor.pieces
     }
     for entry in checkpoint.calibration:
-        module, _, part = entry.name.rpartition(".")
+        module, _, ending = entry.name.rpartition(".")
         if match := _ATTENTION_SCALE.fullmatch(entry.name):
             if has_attention:
-                yield _moved(entry, entry.name if is_same_layout else f"{match['attention']}.{match['part']}")
+                yield _moved(entry, entry.name if is_same_layout else f"{match['attention']}.{match['ending']}")
         elif module not in needing:
             continue
         elif is_same_layout:
             yield _moved(entry, entry.name)
-        elif part in _INPUT_SCALES and needing[module].scheme.two_level:
-            # Only compressed-tensors is written with these. Its input scale divides, as its tensor scale does.
-            inverse = Entry(f"{module}.input_global_scale", "float32", (entry.size,))
-            yield Transfer("invert", whole(plain(entry)), whole(plain(inverse)))
-        elif part in _INPUT_SCALES:
-            yield _moved(entry, f"{module}.input_scale")
+        elif ending in _INPUT_SCALES:
+            name, divides = layout.input_scale(module, needing[module].scheme)
+            # Only compressed-tensors has an input scale that divides, so any other layout's must be inverted.
+            yield _inverted(entry, name) if divides else _moved(entry, name)
+
+
+def _inverted(entry: Entry, name: str) -> Transfer:
+    return Transfer("invert", whole(plain(entry)), whole(plain(Entry(name, "float32", (entry.size,)))))
 
 
 def _moved(entry: Entry, name: str) -> Transfer:

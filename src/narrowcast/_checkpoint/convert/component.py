@@ -7,10 +7,9 @@ from functools import cached_property
 
 from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
-from narrowcast._checkpoint.models.architectures import common
 from narrowcast._checkpoint.models.fusion import Fusion
 from narrowcast._checkpoint.models.model import Model
-from narrowcast._checkpoint.models.unquantized import WideLayers
+from narrowcast._checkpoint.models.unquantized import UnquantizedLayers
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.tensor import Tensor
 
@@ -26,14 +25,15 @@ class Component:
         self.tensors = list(self.checkpoint.tensors.values())
         self.model = Model(source, self.checkpoint.tensors)
         self.fusion = Fusion(self.model)
-        self.wide_layers = WideLayers(self.model)
+        self.unquantized_layers = UnquantizedLayers(self.model)
         self._matches: dict[str, set[str]] = {}
         self._samples: dict[tuple[str, ...], list[Tensor]] = {}
 
-    @property
+    @cached_property
     def is_auxiliary(self) -> bool:
-        """Whether it is a part of a pipeline that is small, and that narrow weights would harm, such as the VAE."""
-        return any(fnmatchcase(self.prefix[:-1], glob) for glob in common().listed("wide_components", "diffusers"))
+        """Whether it is a small component of a pipeline that narrow weights would harm, such as the VAE."""
+        globs = self.model.architecture.listed("unquantized_components", "diffusers")
+        return any(fnmatchcase(self.prefix.removesuffix("/"), glob) for glob in globs)
 
     def matching(self, glob: str) -> set[str]:
         """The tensors whose whole names match, with the prefix or without."""

@@ -17,10 +17,9 @@ from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, override_name
 from narrowcast._checkpoint.convert.selection import is_wide_format
 from narrowcast._checkpoint.disk.stamps import Stamp, stamp
-from narrowcast._checkpoint.models.model import Kind
-from narrowcast._checkpoint.runtimes.hugging_face import pipeline_line
+from narrowcast._checkpoint.models.model import ModelKind
 from narrowcast._checkpoint.runtimes.records import Answer
-from narrowcast._checkpoint.runtimes.table import DIFFUSERS, RUNTIMES
+from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.sources.pipeline import Pipeline, by_prefix
 from narrowcast._checkpoint.sources.side_files import CARD_FILE, PROVENANCE_FILE
 from narrowcast._checkpoint.sources.source import Source
@@ -51,13 +50,14 @@ class Job:
 
     def load_lines(self, path: str) -> dict[str, str]:
         """A line that loads the output, for each runtime that does, or that serves such models and may."""
+        possible = [runtime for name, runtime in RUNTIMES.items() if self.verdicts[name].loads is not False]
         if isinstance(self.source, Pipeline):
-            return {} if self.verdicts[DIFFUSERS.name].loads is False else {DIFFUSERS.name: pipeline_line(path)}
+            return {runtime.name: runtime.pipeline_line(path) for runtime in possible if runtime.pipeline_line}
         outcome = self.plans[0].choice.outcome
         return {
-            name: runtime.load_line(outcome, path)
-            for name, runtime in RUNTIMES.items()
-            if runtime.load_line and self.verdicts[name].loads is not False and outcome.model.kind in runtime.kinds
+            runtime.name: runtime.load_line(outcome, path)
+            for runtime in possible
+            if runtime.load_line and outcome.model.kind in runtime.kinds
         }
 
     @property
@@ -122,7 +122,9 @@ def plan_job(source: Source | Pipeline, request: Request, file_container: Contai
     """`file_container` is that of a DST that is one file, and None for a folder."""
     to_file = file_container is not None
     components = [Component(prefix, model) for prefix, model in by_prefix(source).items()]
-    if any(component.model.kind == Kind.ADAPTER for component in components) and request.schemes(request.targets[0]):
+    if any(component.model.kind == ModelKind.ADAPTER for component in components) and request.schemes(
+        request.targets[0]
+    ):
         raise CheckpointError(
             f"{source.path} is an adapter, whose loaders would take scaled codes for values: "
             "merge it into its base model and convert that, or use a wide target such as bf16"

@@ -13,11 +13,13 @@ from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.shard import Shard
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.layouts.base import WritableLayout
-from narrowcast._checkpoint.models.model import DTYPE_KEYS, Kind
+from narrowcast._checkpoint.models.model import DTYPE_KEYS, ModelKind
 from narrowcast._checkpoint.runtimes.hugging_face import needs_dequantize
+from narrowcast._checkpoint.runtimes.table import TRANSFORMERS
 from narrowcast._checkpoint.sources.markers import QUANTIZATION_KEYS, config_sections, remove_markers, without_markers
 from narrowcast._checkpoint.sources.side_files import MISTRAL_CONFIG_FILE
 from narrowcast._checkpoint.sources.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS
+from narrowcast._checkpoint.tensors.scheme_names import family_of
 from narrowcast._checkpoint.tensors.tensor import origins_metadata
 from narrowcast._spec.formats import Format, is_standard_float
 
@@ -76,7 +78,7 @@ def _stem(component: Component) -> str:
     """What the model's loaders expect the names of its weights to start with."""
     if component.source.config_name == MISTRAL_CONFIG_FILE:
         return MISTRAL_STEM
-    return "diffusion_pytorch_model" if component.model.kind == Kind.DIFFUSERS else "model"
+    return "diffusion_pytorch_model" if component.model.kind == ModelKind.DIFFUSERS else "model"
 
 
 def _shards(
@@ -113,22 +115,22 @@ def _shards(
 
 def _new_format(choice: Choice, layout: WritableLayout | None) -> Format | None:
     model, target = choice.outcome.model, choice.recipe.target
-    if layout and model.kind == Kind.TRANSFORMERS:
+    if layout and model.kind == ModelKind.TRANSFORMERS:
         for group in choice.outcome.groups:
-            if needed := layout.needed_format(group.scheme):
+            if needed := TRANSFORMERS.model_formats.get((layout.name, family_of(group.scheme))):
                 return needed if needed != model.format or isinstance(target, Format) else None
     return target if isinstance(target, Format) and is_standard_float(target) and choice.converted else None
 
 
 def _config(
-    config: dict[str, Any], format: Format | None, quantization: dict[str, Any] | None, kind: Kind
+    config: dict[str, Any], format: Format | None, quantization: dict[str, Any] | None, kind: ModelKind
 ) -> dict[str, Any]:
     config = copy.deepcopy(config)
     remove_markers(config)
     if format:
         named = [(section, key) for section in config_sections(config) for key in DTYPE_KEYS if key in section]
         # The configs of diffusers and Mistral have no such setting, and diffusers warns of any that it does not know.
-        if kind not in (Kind.DIFFUSERS, Kind.MISTRAL) and not any(key in config for key in DTYPE_KEYS):
+        if kind not in (ModelKind.DIFFUSERS, ModelKind.MISTRAL) and not any(key in config for key in DTYPE_KEYS):
             named.append((config, "dtype"))
         for section, key in named:
             section[key] = format.name

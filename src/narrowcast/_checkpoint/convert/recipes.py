@@ -12,13 +12,13 @@ from narrowcast._checkpoint.convert.transfer_planner import ActivationPolicy, Re
 from narrowcast._checkpoint.layouts.base import WritableLayout
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.runtimes.records import Runtime
-from narrowcast._checkpoint.runtimes.verdicts import judge_of, verdict
+from narrowcast._checkpoint.runtimes.verdicts import verdict
 from narrowcast._spec.schemes import Scheme
 
 
 def best_recipe(component: Component, request: Request) -> Recipe:
     if request.runtime and component.prefix:
-        request = replace(request, runtime=judge_of(request.runtime, component.model))
+        request = replace(request, runtime=request.runtime.loader_of(component.model))
     recipes = list(_recipes(component, request))
     runtime = request.runtime
     if len(recipes) == 1 or not runtime:

@@ -124,12 +124,12 @@ def targets_for(to: Scheme | FormatLike, runtime: Runtime | None) -> list[Target
     """What a target may mean for a runtime."""
     if not (runtime and isinstance(to, str) and to.lower() in KINDS):
         return [parse_target(to)]
-    if to.lower() not in runtime.targets:
+    if to.lower() not in runtime.encodings:
         raise CheckpointError(
             f"{runtime.title} loads no {to.lower()} scheme that narrowcast writes; "
-            f"use --to {next(iter(runtime.targets))} --for {runtime.name}"
+            f"use --to {next(iter(runtime.encodings))} --for {runtime.name}"
         )
-    return [parse_target(target) for target in runtime.targets[to.lower()]]
+    return [parse_target(target) for target in runtime.encodings[to.lower()]]
 
 
 def _with_block(target: Target, block: tuple[int, int] | None) -> Target:

@@ -96,13 +96,13 @@ class Wishes:
 
     def _is_too_precise(self, tensor: Tensor, target: Target) -> bool:
         is_narrower = isinstance(target, Format) and target.bits < FLOAT32.bits
-        return is_narrower and self._component.wide_layers.needs_float32(tensor)
+        return is_narrower and self._component.unquantized_layers.needs_float32(tensor)
 
     def _wide_part(self, tensor: Tensor, target: Target) -> str | None:
         # Any loader can widen a plain cast, so only a runtime that was asked for keeps layers from one.
         if not (isinstance(target, Scheme) or self._request.runtime):
             return None
-        return self._component.wide_layers.part_of(
+        return self._component.unquantized_layers.matching_run(
             tensor, self._runtimes, target if isinstance(target, Scheme) else None
         )
 

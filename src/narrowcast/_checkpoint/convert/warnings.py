@@ -7,7 +7,7 @@ from narrowcast._checkpoint.convert.job import Job
 from narrowcast._checkpoint.convert.plan import Plan, sets_dequantize
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY
 from narrowcast._checkpoint.layouts.native import Native
-from narrowcast._checkpoint.models.model import Kind, Role
+from narrowcast._checkpoint.models.model import ModelKind, Role
 from narrowcast._checkpoint.runtimes.hugging_face import Decoding, decoding
 from narrowcast._checkpoint.runtimes.table import TRANSFORMERS
 from narrowcast._checkpoint.sources.pipeline import Pipeline
@@ -62,7 +62,7 @@ def _loader_warnings(job: Job) -> Iterator[str]:
     if runtime and job.verdicts[runtime.name].loads is None:
         yield f"it is not known whether {runtime.title} loads the output: {job.verdicts[runtime.name].reason}"
     choice, verdict = job.plans[0].choice, job.verdicts[TRANSFORMERS.name]
-    is_usual_model = choice.outcome.model.kind == Kind.TRANSFORMERS and not isinstance(job.source, Pipeline)
+    is_usual_model = choice.outcome.model.kind == ModelKind.TRANSFORMERS and not isinstance(job.source, Pipeline)
     if runtime or not is_usual_model or job.is_lone_file or job.layout in (None, Native.name):
         return
     # With no runtime named, transformers is the likeliest, and it misreads some files in silence.
@@ -97,7 +97,7 @@ def _model_warnings(plan: Plan) -> Iterator[str]:
             f"the config's dtype becomes {plan.new_format.name}, since transformers cannot run this scheme in "
             f"{model.format.name}; wide tensors are stored as they were"
         )
-    if outcome.layout and model.kind == Kind.TRANSFORMERS and not model.architecture.is_known:
+    if outcome.layout and model.kind == ModelKind.TRANSFORMERS and not model.architecture.is_known:
         yield (
             f"the architecture {model.name} is unknown, so only the usual layers were treated as fused, and only "
             "the usual towers, embeddings, heads and routers were left wide: check the plan with --dry-run"

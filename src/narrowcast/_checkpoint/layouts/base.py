@@ -85,9 +85,9 @@ class WritableLayout(Layout):
         """What its config would say of such weights' activations: `wanted`, if it can say that."""
         return WEIGHT_ONLY
 
-    def needed_format(self, scheme: Scheme) -> Format | None:
-        """The one wide format in which transformers can run a model with such weights, if there is only one."""
-        return None
+    def input_scale(self, module: str, scheme: Scheme) -> tuple[str, bool]:
+        """The name of a module's scale for static activations, and whether it divides."""
+        return f"{module}.input_scale", False
 
     def metadata(self, pieces: Sequence[Storage]) -> dict[str, str]:
         """Header metadata for a file that holds these scaled pieces."""

@@ -94,8 +94,8 @@ def _unreadable(source: Source, what: str) -> Exception:
 
 def _options_for(module: str, layers: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """A layer may be declared with or without a prefix such as `model.diffusion_model.`."""
-    parts = module.split(".")
-    names = [".".join(parts[start:]) for start in range(len(parts))]
+    segments = module.split(".")
+    names = [".".join(segments[start:]) for start in range(len(segments))]
     names += (prefix + module for prefix in ("model.diffusion_model.", "diffusion_model.", "model."))
     return next((layers[name] for name in names if name in layers), {})
 

@@ -28,7 +28,7 @@ from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.schemes import BlockShape, scheme_with, with_zero_points
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
-from narrowcast._spec.formats import BFLOAT16, E2M1, E2M3, E4M3, E8M0, INT8, Format, IntFormat
+from narrowcast._spec.formats import E2M1, E2M3, E4M3, E8M0, INT8, Format, IntFormat
 from narrowcast._spec.numbers import ceiling_divide
 from narrowcast._spec.parts import packed_shape
 from narrowcast._spec.schemes import Scheme
@@ -108,8 +108,10 @@ class CompressedTensors(WritableLayout):
     def config(self, outcome: Outcome) -> dict[str, Any]:
         return quantization_config(outcome)
 
-    def needed_format(self, scheme: Scheme) -> Format | None:
-        return BFLOAT16 if scheme in MICROSCALED else None
+    def input_scale(self, module: str, scheme: Scheme) -> tuple[str, bool]:
+        if scheme.two_level:
+            return f"{module}.input_global_scale", True
+        return super().input_scale(module, scheme)
 
 
 def _likeliest_first(groups: list[_Group], module: str) -> list[_Group]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
-from narrowcast._checkpoint.models.model import TOWER_CONFIGS, Role, module_of
+from narrowcast._checkpoint.models.model import Role, module_of
 from narrowcast._checkpoint.tensors.scheme_names import block_kind
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E8M0, INT8, IntFormat
@@ -22,9 +22,6 @@ MICROSCALED = {
     SCHEMES["mxfp6_e2m3"]: "mxfp6-pack-quantized",
     SCHEMES["mxfp8"]: "mxfp8-quantized",
 }
-
-# What transformers calls these parts, whatever the checkpoint does.
-_USUAL_TOWERS = ("vision_tower", "audio_tower", "multi_modal_projector")
 
 _ANY_PREFIX = r"re:(.*\.)?"
 _UP_TO_LAYER_NUMBER = re.compile(r".*\.\d+(?=\.)")
@@ -108,10 +105,10 @@ def _named(outcome: Outcome, tensors: Sequence[Tensor]) -> list[str]:
     if not tensors:
         return []
     chosen = {tensor.name for tensor in tensors}
-    others = [tensor for tensor in (*outcome.scaled, *outcome.wide_matrices) if tensor.name not in chosen]
+    others = [tensor for tensor in (*outcome.scaled, *outcome.unscaled_matrices) if tensor.name not in chosen]
     taken = _taken_endings(outcome, others)
     names = list(dict.fromkeys(name for tensor in tensors for name in _runtime_names(outcome, tensor)))
-    endings = {name: _telling_ending(name, taken) for name in names}
+    endings = {name: _unique_ending(name, taken) for name in names}
     # A name that is itself the ending of another module's can only be given whole.
     whole = [name for name, ending in endings.items() if not ending]
     return [*whole, *_endings_pattern(endings.values())]
@@ -143,36 +140,39 @@ def _expert_layers(outcome: Outcome, tensors: Sequence[Tensor]) -> tuple[list[st
         return [], set()
     if not outside:
         return [rf"{_ANY_PREFIX}experts\.\d+\."], set(whole)
-    taken = {ending for module in outside for ending in _endings(_block_of(module))}
-    blocks = dict.fromkeys(_telling_ending(_block_of(module), taken) or _block_of(module) for module in whole)
-    return [rf"{_ANY_PREFIX}({'|'.join(map(re.escape, blocks))})\.(.*\.)?experts\.\d+\."], set(whole)
+    taken = {ending for module in outside for ending in _endings(_layer_of(module))}
+    layers = dict.fromkeys(_unique_ending(_layer_of(module), taken) or _layer_of(module) for module in whole)
+    return [rf"{_ANY_PREFIX}({'|'.join(map(re.escape, layers))})\.(.*\.)?experts\.\d+\."], set(whole)
 
 
-def _block_of(module: str) -> str:
-    """`model.layers.3` for `model.layers.3.mlp.experts`. Runtimes disagree on the part in between."""
+def _layer_of(module: str) -> str:
+    """`model.layers.3` for `model.layers.3.mlp.experts`. Runtimes disagree on the segments in between."""
     match = _UP_TO_LAYER_NUMBER.match(module)
     return match[0] if match else module.rpartition(".")[0]
 
 
 def _ignored(outcome: Outcome) -> list[str]:
-    """The wide modules by name, and again by patterns that survive a loader's renaming."""
+    """The unscaled modules by name, and again by patterns that survive a loader's renaming."""
     taken = _taken_endings(outcome, outcome.scaled)
-    modules, implied = outcome.wide_modules, outcome.implied_modules
+    modules, implied = outcome.unscaled_modules, outcome.implied_modules
     head = ["lm_head"] if "lm_head" in implied and "lm_head" not in modules else []
-    endings = [_telling_ending(module, taken) for module in modules]
+    endings = [_unique_ending(module, taken) for module in modules]
     experts, _ = _expert_layers(outcome, outcome.unscaled)
-    return [*modules, *head, *_endings_pattern(endings + implied), *experts, *_wide_parts(outcome)]
+    return [*modules, *head, *_endings_pattern(endings + implied), *experts, *_tower_pattern(outcome)]
 
 
-def _wide_parts(outcome: Outcome) -> list[str]:
+def _tower_pattern(outcome: Outcome) -> list[str]:
     """A pattern for all that lies inside a vision tower or its like, whose layers runtimes rename freely."""
-    found = dict.fromkeys(outcome.wide_layers.part_of(tensor, ()) for tensor in outcome.wide_matrices)
-    if not any(found) and not any(outcome.model.settings(*TOWER_CONFIGS)):
+    model = outcome.model
+    found = [
+        run for tensor in outcome.unscaled_matrices if (run := outcome.unquantized_layers.matching_run(tensor, ()))
+    ]
+    if not found and not model.has_tower_config:
         return []
+    towers = dict.fromkeys([*found, *model.architecture.listed("tower_names", "transformers")])
     scaled = [f".{name}." for tensor in outcome.scaled for name in _runtime_names(outcome, tensor)]
-    parts = dict.fromkeys([*filter(None, found), *_USUAL_TOWERS])
-    free = [part for part in parts if not any(f".{part}." in name for name in scaled)]
-    return [rf"{_ANY_PREFIX}({'|'.join(map(re.escape, free))})(\.|$)"] if free else []
+    unscaled = [tower for tower in towers if not any(f".{tower}." in name for name in scaled)]
+    return [rf"{_ANY_PREFIX}({'|'.join(map(re.escape, unscaled))})(\.|$)"] if unscaled else []
 
 
 def _runtime_names(outcome: Outcome, tensor: Tensor) -> list[str]:
@@ -187,11 +187,11 @@ def _taken_endings(outcome: Outcome, tensors: Sequence[Tensor]) -> set[str]:
 
 def _endings(module: str) -> list[str]:
     """From the shortest to the whole name."""
-    parts = module.split(".")
-    return [".".join(parts[start:]) for start in reversed(range(len(parts))) if not parts[start].isdigit()]
+    segments = module.split(".")
+    return [".".join(segments[start:]) for start in reversed(range(len(segments))) if not segments[start].isdigit()]
 
 
-def _telling_ending(module: str, taken: set[str]) -> str | None:
+def _unique_ending(module: str, taken: set[str]) -> str | None:
     """The shortest ending that tells this module from those whose endings are taken."""
     return next((ending for ending in _endings(module) if ending not in taken), None)
 

@@ -90,7 +90,7 @@ class DeepSeek(WritableLayout):
     def config(self, outcome: Outcome) -> dict[str, Any]:
         (group,) = outcome.groups
         scheme = group.scheme
-        wide = [*outcome.wide_modules, *outcome.wide_stacks, *outcome.implied_modules]
+        wide = [*outcome.unscaled_modules, *outcome.unscaled_stacks, *outcome.implied_modules]
         return {
             "fmt": "e4m3" if scheme.element == E4M3 else "e4m3fnuz",
             "activation_scheme": group.activations.kind,

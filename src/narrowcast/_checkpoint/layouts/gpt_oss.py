@@ -60,4 +60,8 @@ class GptOss(WritableLayout):
         return Tensor(tensor.name, tensor.shape, (storage,), transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:
-        return {"modules_to_not_convert": list(dict.fromkeys([*outcome.wide_modules, *outcome.wide_stacks, "lm_head"]))}
+        return {
+            "modules_to_not_convert": list(
+                dict.fromkeys([*outcome.unscaled_modules, *outcome.unscaled_stacks, "lm_head"])
+            )
+        }

@@ -62,7 +62,7 @@ class Native(WritableLayout):
     def config(self, outcome: Outcome) -> dict[str, Any]:
         # Only for people to read. Each file's metadata has every tensor's own scheme.
         commonest = outcome.groups[0].scheme
-        return {"version": _VERSION, "scheme": scheme_record(commonest), "ignore": outcome.wide_modules}
+        return {"version": _VERSION, "scheme": scheme_record(commonest), "ignore": outcome.unscaled_modules}
 
     def metadata(self, pieces: Sequence[Storage]) -> dict[str, str]:
         tensors = {piece.name: {"shape": piece.shape, **_encoding_record(piece)} for piece in pieces}

@@ -7,15 +7,9 @@ from functools import cached_property
 from narrowcast._checkpoint.layouts.activations import Activations, Attention
 from narrowcast._checkpoint.models.fusion import FusedKey, Fusion, Layer
 from narrowcast._checkpoint.models.model import Model, Role, module_of
-from narrowcast._checkpoint.models.unquantized import WideLayers
+from narrowcast._checkpoint.models.unquantized import UnquantizedLayers
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.schemes import Scheme
-
-# Output heads that a loader may create with no tensor in the checkpoint, tied or untrained.
-_IMPLIED_MODULES = (
-    *("lm_head", "lm_head.decoder", "predictions.decoder", "generator_lm_head", "vocab_projector", "proj_out"),
-    *("embed_out", "output_projection", "classifier", "score", "pooler.dense", "decoder"),
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +25,7 @@ class Group:
 class Outcome:
     model: Model
     fusion: Fusion
-    wide_layers: WideLayers
+    unquantized_layers: UnquantizedLayers
     layout: str | None
     """None if no tensor is scaled."""
     groups: Sequence[Group]
@@ -63,14 +57,15 @@ class Outcome:
         return [*self.scaled, *(tensor for tensor in self.unscaled if self.model.role(tensor) != Role.OTHER)]
 
     @cached_property
-    def wide_matrices(self) -> list[Tensor]:
+    def unscaled_matrices(self) -> list[Tensor]:
         """Every unscaled weight that a loader might take for a scaled linear layer's, and must not."""
-        return [t for t in self.unscaled if len(t.shape) == 2 and t.name.endswith(".weight") and t.format]
+        weights = (tensor for tensor in self.unscaled if tensor.name.endswith(".weight"))
+        return [tensor for tensor in weights if len(tensor.shape) == 2 and tensor.format]
 
     @property
-    def wide_modules(self) -> list[str]:
-        """The modules of `wide_matrices`, under every name that a runtime gives them."""
-        modules = [module_of(tensor.name) for tensor in self.wide_matrices]
+    def unscaled_modules(self) -> list[str]:
+        """The modules of `unscaled_matrices`, under every name that a runtime gives them."""
+        modules = [module_of(tensor.name) for tensor in self.unscaled_matrices]
         return [*modules, *(alias for module in modules for alias in self.model.aliases(module))]
 
     @property
@@ -78,7 +73,7 @@ class Outcome:
         """The endings of module names that may be missing from the checkpoint, and that no scaled module has."""
         modules = [module_of(tensor.name) for tensor in self.scaled]
         names = [*modules, *(alias for module in modules for alias in self.model.aliases(module))]
-        endings = [*_IMPLIED_MODULES, *self.model.architecture.listed("implied")]
+        endings = self.model.architecture.listed("implied")
         # Some loaders match these against the start of a name too, and `decoder` is half of many models.
         return [
             ending
@@ -87,6 +82,6 @@ class Outcome:
         ]
 
     @property
-    def wide_stacks(self) -> list[str]:
-        """The modules whose stacked experts stay wide."""
+    def unscaled_stacks(self) -> list[str]:
+        """The modules whose stacked experts are not quantized."""
         return [tensor.name.rpartition(".")[0] for tensor in self.unscaled if self.model.role(tensor) == Role.EXPERTS]

@@ -11,4 +11,6 @@ from narrowcast._checkpoint.layouts.native import Native
 
 # A file with no config belongs to the first that recognises its tensors, so the vaguest names come last.
 LAYOUTS: tuple[Layout, ...] = (Native(), ComfyUI(), GptOss(), DeepSeek(), Mistral(), ModelOpt(), CompressedTensors())
+
 WRITABLE = {layout.name: layout for layout in reversed(LAYOUTS) if isinstance(layout, WritableLayout)}
+"""In the reverse order, so the default for a scheme is the last of LAYOUTS that can hold it."""

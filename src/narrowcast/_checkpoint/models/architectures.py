@@ -16,7 +16,7 @@ def table() -> dict[str, dict[str, Any]]:
 
 
 class Architecture:
-    """What the table says of one model. A multimodal model has an entry for each of its parts."""
+    """What the table says of one model. It has the entry "*", and one for each of its sub-models."""
 
     def __init__(self, model_types: Iterable[str], classes: Iterable[str]) -> None:
         model_types, classes = list(model_types), set(classes)
@@ -24,7 +24,8 @@ class Architecture:
         outermost = [*model_types[:1], *by_class]
         # A runtime that has the text model of a multimodal one does not thereby have the whole.
         self._outermost = [table()[name] for name in outermost if name in table()]
-        self._entries = [table()[name] for name in (*model_types, *by_class) if name in table()]
+        self._entries = [table()[name] for name in (EVERY_MODEL, *model_types, *by_class) if name in table()]
+        self._patterns: dict[str, re.Pattern[str]] = {}
 
     @property
     def is_known(self) -> bool:
@@ -46,14 +47,18 @@ class Architecture:
     def mapped(self, key: str, runtime: str | None = None) -> dict[str, Any]:
         return {name: value for pairs in self._values(key, runtime) for name, value in pairs.items()}
 
+    def endings(self, key: str, runtime: str | None = None) -> tuple[str, ...]:
+        """A list, in the form that `str.endswith` takes."""
+        return tuple(self.listed(key, runtime))
 
-@functools.cache
-def common() -> Architecture:
-    """What holds for every model, known or not."""
-    return Architecture([EVERY_MODEL], [])
+    def matches(self, key: str, name: str) -> bool:
+        """Whether one of a list of regular expressions matches the whole name."""
+        if key not in self._patterns:
+            self._patterns[key] = re.compile("|".join(self.listed(key)))
+        return self._patterns[key].fullmatch(name) is not None
 
 
-def parts_pattern(runs: Iterable[str]) -> re.Pattern[str]:
-    """Finds any of the runs of whole parts in a dotted name. `*` stands for anything within one part."""
+def runs_pattern(runs: Iterable[str]) -> re.Pattern[str]:
+    """Finds any of the runs of whole segments in a dotted name. `*` stands for anything within one segment."""
     choices = [re.escape(run).replace(r"\*", "[^.]*") for run in runs]
     return re.compile(rf"(?<![^.])({'|'.join(choices)})(?![^.])" if choices else "(?!)")

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from narrowcast._checkpoint.models.architectures import common
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.tensors.tensor import Tensor
 
@@ -14,7 +13,7 @@ FusedKey: TypeAlias = tuple[str, str]
 
 @dataclass(frozen=True)
 class Layer:
-    """What a runtime builds as one module: a matrix, several fused ones, or all the experts of one block."""
+    """What a runtime builds as one module: a matrix, several fused ones, or all the experts of one layer."""
 
     name: str
     tensors: list[Tensor]
@@ -25,14 +24,15 @@ class Layer:
 class Fusion:
     def __init__(self, model: Model) -> None:
         self._model = model
-        groups = _merged([*common().listed("fused"), *model.architecture.listed("fused")])
+        groups = _merged(model.architecture.listed("fused"))
         self._groups = {member: group for group in groups for member in group}
-        self._most_parts = max(member.count(".") for member in self._groups) + 1
+        self._joined = model.architecture.mapped("joined")
+        self._most_segments = max(member.count(".") for member in self._groups) + 1
 
     def _member(self, module: str) -> str | None:
         """The ending of the module's name that is in a fused group, if any."""
-        parts = module.rsplit(".", self._most_parts)
-        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        segments = module.rsplit(".", self._most_segments)
+        endings = (".".join(segments[start:]) for start in range(len(segments)))
         return next((ending for ending in endings if ending in self._groups), None)
 
     def key(self, name: str) -> FusedKey:
@@ -43,7 +43,7 @@ class Fusion:
     def joined_names(self, module: str) -> list[str]:
         """What engines call the layer into which they fuse this module, as far as the table knows."""
         parent, first = self.key(module)
-        return [parent + joined for joined in common().mapped("joined").get(first, ())]
+        return [parent + joined for joined in self._joined.get(first, ())]
 
     def _position(self, tensor: Tensor) -> int:
         member = self._member(module_of(tensor.name))

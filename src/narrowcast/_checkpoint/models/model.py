@@ -9,40 +9,17 @@ from typing import Any
 
 from narrowcast._checkpoint.models.architectures import Architecture
 from narrowcast._checkpoint.sources.markers import config_sections
+from narrowcast._checkpoint.sources.side_files import ADAPTER_CONFIG_FILE, ADAPTER_FILE, MISTRAL_CONFIG_FILE
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
-TOWER_CONFIGS = ("vision_config", "audio_config")
 
-_EMBEDDING = re.compile(
-    r".*embed.*|(.*_)?embs?(_.*)?|shared|wte|wpe|w|.*_tokens?|.*relative_attention_bias|codebook|reference_points"
-    r"|query_feat|queries_features"
-)
-_HEAD = re.compile(
-    r"(.*\.)?(\w*lm_head(\..*)?|embed_out|proj_out|output_projection|vocab_projector|classifier(\..*)?|score"
-    r"|classification_head\..*|qa_outputs|cls\..*|head|output_layer)|output|fc"
-)
-_ROUTER = re.compile(r"(.*\.)?(gate|shared_experts?_gate|(\w+_)?router(\..*)?|gate\.wg)")
-_NUMBERED = re.compile(r"(^|\.)\d+(\.|$)")
-_EXPERTS = re.compile(r".*(experts|moe)\..*|.*\.mlp[12]_weight")
-
-# Stacked experts come in pairs: gate and up joined, then down.
-_EXPERT_PAIRS = (
-    ("gate_up_proj", "down_proj"),
-    ("input_linear.weight", "output_linear.weight"),
-    ("fc1.weight", "fc2.weight"),
-    ("mlp1_weight", "mlp2_weight"),
-)
-
-_SEPARATE_EXPERT = re.compile(r"((?:.*\.)?experts)\.\d+\.")
-
-_MISTRAL_ENTRY = "params.json"
-"""The architecture table's entry for models in Mistral's own format, which have no model_type."""
+_LAYER_NUMBER = re.compile(r"(^|\.)\d+(\.|$)")
 
 
-class Kind(Enum):
+class ModelKind(Enum):
     """Whose config describes the model. The values read as the end of "this is ..."."""
 
     TRANSFORMERS = "a transformers model"
@@ -65,8 +42,16 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
+def _last_name(module: str) -> str:
+    """The last segment that is no number, in lower case."""
+    for segment in reversed(module.split(".")):
+        if not segment.isdigit():
+            return segment.lower()
+    return ""
+
+
 def is_in_layer(name: str) -> bool:
-    return bool(_NUMBERED.search(name))
+    return bool(_LAYER_NUMBER.search(name))
 
 
 class Model:
@@ -80,24 +65,47 @@ class Model:
         classes = config.get("architectures") or [config.get("_class_name")]
         self.classes = [name for name in classes if isinstance(name, str)] if isinstance(classes, list) else []
         self.types = [str(name) for name in self.settings("model_type")]
+        self._is_mistral = source.config_name == MISTRAL_CONFIG_FILE
+        # Mistral's own format has no model_type, so the table has it under the name of its config.
+        self.architecture = Architecture([MISTRAL_CONFIG_FILE] if self._is_mistral else self.types, self.classes)
         self.kind = self._kind()
-        self.architecture = Architecture([_MISTRAL_ENTRY] if self.kind == Kind.MISTRAL else self.types, self.classes)
 
-    def _kind(self) -> Kind:
-        if self.source.is_adapter:
-            return Kind.ADAPTER
-        if self.source.config_name == "params.json":
-            return Kind.MISTRAL
+    def _kind(self) -> ModelKind:
+        if self._is_adapter():
+            return ModelKind.ADAPTER
+        if self._is_mistral:
+            return ModelKind.MISTRAL
         if "_class_name" in (self.source.config or {}):
-            return Kind.DIFFUSERS
-        return Kind.TRANSFORMERS if self.types else Kind.UNKNOWN
+            return ModelKind.DIFFUSERS
+        return ModelKind.TRANSFORMERS if self.types else ModelKind.UNKNOWN
+
+    def _is_adapter(self) -> bool:
+        """Whether this is a LoRA or its like: a change to some other model's weights."""
+        source = self.source
+        if source.folder and source.folder.has(ADAPTER_CONFIG_FILE) and ADAPTER_FILE in source.shards:
+            return True
+        pattern = re.compile(rf"[._]({'|'.join(self.architecture.listed('adapter_tensors'))})(\.|$)")
+        modules = [name[: match.start()] for name in source.entries if (match := pattern.search(name))]
+        if not modules:
+            return False
+        # A whole model may have adapters built in, as Phi-4-multimodal has. It has a config, and weights beside them.
+        if source.config and 2 * len(modules) < len(source.entries):
+            return False
+        bases = (module + ending for module in modules for ending in (".weight", ".base_layer.weight"))
+        return not any(name in source.entries for name in bases)
 
     @property
     def name(self) -> str:
         """The architecture, for messages."""
-        return next(iter([*self.types[:1], *self.classes]), "this model")
+        names = self.types or self.classes
+        return names[0] if names else "this model"
+
+    @property
+    def has_tower_config(self) -> bool:
+        return any(self.settings(*self.architecture.listed("tower_configs")))
 
     def settings(self, *keys: str) -> list[Any]:
+        """The values that the config, and those nested in it, have for these keys."""
         return [section[key] for section in self._sections for key in keys if section.get(key) is not None]
 
     @cached_property
@@ -113,24 +121,24 @@ class Model:
 
     def role(self, tensor: Tensor) -> Role:
         if tensor.name not in self._roles:
-            self._roles[tensor.name] = self._judge(tensor)
+            self._roles[tensor.name] = self._find_role(tensor)
         return self._roles[tensor.name]
 
-    def _judge(self, tensor: Tensor) -> Role:
-        module = module_of(tensor.name)
-        last = next((part for part in reversed(module.split(".")) if not part.isdigit()), "").lower()
+    def _find_role(self, tensor: Tensor) -> Role:
         if tensor.format is None:
             return Role.OTHER
-        if len(tensor.shape) == 3 and _EXPERTS.fullmatch(tensor.name) and not re.search("bias|norm|conv", last):
+        matches, module = self.architecture.matches, module_of(tensor.name)
+        last = _last_name(module)
+        if len(tensor.shape) == 3 and matches("expert_stacks", tensor.name) and not matches("not_expert_stacks", last):
             return Role.EXPERTS
-        if len(tensor.shape) != 2 or not tensor.name.endswith("weight") or "norm" in last:
+        if len(tensor.shape) != 2 or not tensor.name.endswith("weight") or matches("norms", last):
             return Role.OTHER
         in_layer = is_in_layer(module)
-        if _HEAD.fullmatch(module) and (not in_layer or re.search("head|classifier", module)):
+        if matches("heads", module) and (not in_layer or matches("numbered_heads", module)):
             return Role.HEAD
-        if _EMBEDDING.fullmatch(last) or (not in_layer and tensor.shape[0] in self._vocabulary_sizes):
+        if matches("embeddings", last) or (not in_layer and tensor.shape[0] in self._vocabulary_sizes):
             return Role.EMBEDDING
-        return Role.ROUTER if _ROUTER.fullmatch(module) else Role.LINEAR
+        return Role.ROUTER if matches("routers", module) else Role.LINEAR
 
     def is_tied(self, tensor: Tensor) -> bool:
         """Whether the loader makes this tensor serve as both the token embedding and the output head."""
@@ -143,31 +151,40 @@ class Model:
         )
 
     @cached_property
-    def _has_conv1d(self) -> bool:
-        return self.architecture.has("conv1d") or any(
-            name.endswith("c_attn.weight") and tensor.shape[1:] == (3 * sum(tensor.shape[:1]),)
-            for name, tensor in self.tensors.items()
-        )
+    def _conv1d_modules(self) -> tuple[str, ...]:
+        """The endings of the modules that are Conv1D. Most models have none."""
+        qkv_endings = self.architecture.endings("conv1d_qkv")
+        shapes = [tensor.shape for name, tensor in self.tensors.items() if name.endswith(qkv_endings)]
+        has_transposed_qkv = any(len(shape) == 2 and shape[1] == 3 * shape[0] for shape in shapes)
+        if has_transposed_qkv or self.architecture.has("conv1d"):
+            return self.architecture.endings("conv1d_modules")
+        return ()
 
     def is_transposed(self, tensor: Tensor) -> bool | None:
         """Whether the tensor's last axes are (inputs, outputs), unlike a linear layer's. None if nothing tells."""
         if tensor.transposed:
             return True
         if len(tensor.shape) == 2:
-            return module_of(tensor.name).endswith(("c_attn", "q_attn", "c_proj", "c_fc")) and self._has_conv1d
+            return module_of(tensor.name).endswith(self._conv1d_modules)
         if self.role(tensor) != Role.EXPERTS:
             return False
-        for first, second in _EXPERT_PAIRS:
-            if tensor.name.endswith((first, second)):
-                stem = tensor.name.removesuffix(first if tensor.name.endswith(first) else second)
-                if (order := self._order_of_pair(stem + first, stem + second)) is not None:
+        for gate_up, down in self.architecture.listed("expert_pairs"):
+            if tensor.name.endswith((gate_up, down)):
+                stem = tensor.name.removesuffix(gate_up if tensor.name.endswith(gate_up) else down)
+                if (order := self._order_of_pair(stem + gate_up, stem + down)) is not None:
                     return order
         if self.architecture.has("transposed_experts"):
             return True
-        matches = [size in self.settings("hidden_size") for size in tensor.shape[1:]]
-        if sum(matches) == 1 and re.search(r"(gate|up|down)_proj", tensor.name):
-            return matches[0] != ("down_proj" in tensor.name)
-        return None
+        return self._order_by_hidden_size(tensor)
+
+    def _order_by_hidden_size(self, stack: Tensor) -> bool | None:
+        """The hidden size is the outputs of a down projection, and the inputs of any other."""
+        first_is_hidden, second_is_hidden = (size in self.settings("hidden_size") for size in stack.shape[1:])
+        is_projection = any(name in stack.name for name in self.architecture.mapped("stack_projections"))
+        if first_is_hidden == second_is_hidden or not is_projection:
+            return None
+        is_down = any(name in stack.name for name in self.architecture.listed("down_projections"))
+        return second_is_hidden if is_down else first_is_hidden
 
     def _order_of_pair(self, gate_up: str, down: str) -> bool | None:
         """Gate and up have twice as many outputs as down has inputs, which can hold in only one order."""
@@ -182,24 +199,33 @@ class Model:
     def separate_experts(self, tensor: Tensor) -> list[str] | None:
         """The names of the 2-D weights into which stacked experts can be cut, in order, if they are known."""
         parent, _, last = tensor.name.rpartition(".")
-        numbered = self.architecture.has("numbered_experts")
-        gate, up, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-        parts = {"gate_up_proj": (gate, up), "gate_proj": (gate,), "up_proj": (up,), "down_proj": (down,)}.get(last)
+        projections = self.architecture.mapped("stack_projections").get(last)
         transposed = self.is_transposed(tensor)
+        if not projections or not self.types or transposed is None:
+            return None
         # Models with biases, like gpt-oss, interleave gate and up, and the biases would have to be cut too.
-        if not (parts and self.types) or transposed is None or f"{tensor.name}_bias" in self.tensors:
+        if f"{tensor.name}_bias" in self.tensors or self.architecture.has("interleaved_experts"):
             return None
-        if self.architecture.has("interleaved_experts") or tensor.shape[1 + transposed] % len(parts):
+        outputs = tensor.shape[2] if transposed else tensor.shape[1]
+        if outputs % len(projections):
             return None
-        return [f"{parent}.{expert}.{part}.weight" for expert in range(tensor.shape[0]) for part in parts]
+        if self.architecture.has("numbered_experts"):
+            numbered = self.architecture.mapped("numbered_projections")
+            projections = [numbered[name] for name in projections]
+        return [f"{parent}.{expert}.{name}.weight" for expert in range(tensor.shape[0]) for name in projections]
 
     def experts_module(self, tensor: Tensor) -> str | None:
         """The module that holds all the experts of one layer, if the tensor is a weight of theirs."""
         role = self.role(tensor)
         if role == Role.EXPERTS:
             return module_of(tensor.name).rpartition(".")[0]
-        match = _SEPARATE_EXPERT.match(tensor.name)
-        return match[1] if match and role == Role.LINEAR else None
+        match = self._separate_expert.match(tensor.name)
+        return match["module"] if match and role == Role.LINEAR else None
+
+    @cached_property
+    def _separate_expert(self) -> re.Pattern[str]:
+        lists = "|".join(map(re.escape, self.architecture.listed("expert_lists")))
+        return re.compile(rf"(?P<module>(.*\.)?({lists}))\.\d+\.")
 
     def aliases(self, module: str) -> list[str]:
         """The other names that runtimes give a module. A quantization_config is matched against those."""
@@ -212,7 +238,7 @@ class Model:
 
 
 def renamed_module(module: str, renames: Mapping[str, str]) -> str:
-    """Replace runs of whole dotted parts, in order."""
+    """Replace runs of whole segments of a dotted name, in order."""
     dotted = f".{module}."
     for old, new in renames.items():
         dotted = dotted.replace(f".{old}.", f".{new}.")

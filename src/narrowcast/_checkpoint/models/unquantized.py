@@ -4,48 +4,52 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from narrowcast._checkpoint.models.architectures import common, parts_pattern
-from narrowcast._checkpoint.models.model import DTYPE_KEYS, Kind, Model, Role, is_in_layer, module_of
+from narrowcast._checkpoint.models.architectures import runs_pattern
+from narrowcast._checkpoint.models.model import DTYPE_KEYS, Model, ModelKind, Role, is_in_layer, module_of
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E4M3, FLOAT32, is_standard_float
 from narrowcast._spec.schemes import Scheme
 
-# CLIP and its like are two towers of equal rank. This scalar compares their outputs.
-_DUAL_ENCODER = re.compile(r"(.*\.)?logit_scale(_a)?")
 
-
-class WideLayers:
+class UnquantizedLayers:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._patterns: dict[tuple[bool, tuple[str, ...]], re.Pattern[str]] = {}
 
-    @cached_property
-    def _towers(self) -> list[str]:
-        """The parts that serve a language model, such as a vision tower. None count where they are the model itself."""
-        model, names = self._model, common().listed("wide")
-        pattern = parts_pattern(names)
-        linear = (name for name, tensor in model.tensors.items() if model.role(tensor) == Role.LINEAR)
-        has_more = not all(map(pattern.search, linear))
-        return names if has_more and not any(map(_DUAL_ENCODER.fullmatch, model.tensors)) else []
-
-    def part_of(self, tensor: Tensor, runtimes: Sequence[str], scheme: Scheme | None = None) -> str | None:
-        """The run of the tensor's name that one of the runtimes cannot load in the scheme, if there is one."""
+    def matching_run(self, tensor: Tensor, runtimes: Sequence[str], scheme: Scheme | None = None) -> str | None:
+        """The run of the tensor's name, such as `vision_tower`, that one of the runtimes cannot load in the scheme."""
         is_fp8 = scheme is not None and scheme.element == E4M3 and is_standard_float(scheme.scale)
         key = is_fp8, tuple(runtimes)
         if key not in self._patterns:
-            architecture = self._model.architecture
-            runs = [*self._towers, *architecture.listed("wide")]
-            for runtime in runtimes:
-                runs += architecture.listed("wide", runtime)
-                runs += [] if is_fp8 else architecture.listed("wide_unless_fp8", runtime)
-                runs += common().listed("wide", runtime) if self._model.kind == Kind.DIFFUSERS else []
-            self._patterns[key] = parts_pattern(runs)
+            self._patterns[key] = runs_pattern(self._runs(runtimes, is_fp8))
         match = self._patterns[key].search(module_of(tensor.name))
         return match[0] if match else None
 
+    def _runs(self, runtimes: Sequence[str], is_fp8: bool) -> list[str]:
+        architecture = self._model.architecture
+        runs = [*self._towers, *architecture.listed("unquantized")]
+        for runtime in runtimes:
+            runs += architecture.listed("unquantized", runtime)
+            if not is_fp8:
+                runs += architecture.listed("unquantized_unless_fp8", runtime)
+            if self._model.kind == ModelKind.DIFFUSERS:
+                runs += architecture.listed("embedders", runtime)
+        return runs
+
+    @cached_property
+    def _towers(self) -> list[str]:
+        """The runs that serve a language model, such as a vision tower. Empty if the towers are the model itself."""
+        model = self._model
+        runs = model.architecture.listed("towers")
+        pattern = runs_pattern(runs)
+        linear = (name for name, tensor in model.tensors.items() if model.role(tensor) == Role.LINEAR)
+        has_only_towers = all(map(pattern.search, linear))
+        is_dual_encoder = any(model.architecture.matches("dual_encoder_tensors", name) for name in model.tensors)
+        return [] if has_only_towers or is_dual_encoder else runs
+
     @cached_property
     def _precise(self) -> re.Pattern[str]:
-        return parts_pattern([*common().listed("precise"), *self._model.architecture.listed("precise")])
+        return runs_pattern(self._model.architecture.listed("precise"))
 
     def needs_float32(self, tensor: Tensor) -> bool:
         """Whether the tensor's values lie too close together for 16 bits, as routing biases and decay rates do."""

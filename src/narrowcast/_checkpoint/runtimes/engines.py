@@ -5,24 +5,21 @@ from collections.abc import Iterator
 
 from narrowcast._checkpoint.layouts.compressed_tensors_config import format_of
 from narrowcast._checkpoint.layouts.outcome import Outcome
-from narrowcast._checkpoint.models.model import Kind, Role, module_of
-from narrowcast._checkpoint.runtimes.records import Answer, fails, unknown
+from narrowcast._checkpoint.models.model import ModelKind, Role, module_of
+from narrowcast._checkpoint.runtimes.records import Answer, LoadLine, fails, unknown
 from narrowcast._checkpoint.tensors.scheme_names import block_kind
 
 
-def vllm_line(outcome: Outcome, path: str) -> str:
-    return f"vllm serve {shlex.quote(path)}"
-
-
-def sglang_line(outcome: Outcome, path: str) -> str:
-    return f"python -m sglang.launch_server --model-path {shlex.quote(path)}"
+def command_line(command: str) -> LoadLine:
+    """For a runtime that is started by a command that ends with the path."""
+    return lambda outcome, path: f"{command} {shlex.quote(path)}"
 
 
 def vllm_findings(outcome: Outcome) -> Iterator[Answer]:
     model = outcome.model
     if outcome.split_scales:
         yield fails("it fuses layers that have different tensor scales here, and needs one")
-    if model.kind == Kind.MISTRAL and model.settings("moe"):
+    if model.kind == ModelKind.MISTRAL and model.settings("moe"):
         yield unknown("its names for a mixture of experts in Mistral's own format were not traced")
     for group in outcome.groups:
         for tensor in group.tensors:
@@ -35,7 +32,7 @@ def vllm_findings(outcome: Outcome) -> Iterator[Answer]:
 def sglang_findings(outcome: Outcome) -> Iterator[Answer]:
     yield from vllm_findings(outcome)
     model = outcome.model
-    if model.kind == Kind.MISTRAL and not any(map(model.settings, ("vision_encoder", "moe"))):
+    if model.kind == ModelKind.MISTRAL and not any(map(model.settings, ("vision_encoder", "moe"))):
         yield fails("it finds none of the tensors of a dense text model in Mistral's own format, and only warns")
     if outcome.layout != "compressed-tensors":
         return

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from enum import Enum
 
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
-from narrowcast._checkpoint.models.model import TOWER_CONFIGS, Kind, Model, Role
+from narrowcast._checkpoint.models.model import Model, ModelKind, Role
 from narrowcast._checkpoint.runtimes.records import Answer, fails
 from narrowcast._checkpoint.tensors.scheme_names import family_of
 from narrowcast._spec.formats import E4M3
-
-_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class Decoding(Enum):
@@ -25,19 +23,22 @@ class Decoding(Enum):
 
 def decoding(outcome: Outcome) -> Decoding:
     model = outcome.model
-    if outcome.layout != "compressed-tensors" or model.kind != Kind.TRANSFORMERS:
+    if outcome.layout != "compressed-tensors" or model.kind != ModelKind.TRANSFORMERS:
         return Decoding.ON_FIRST_CALL
-    if model.architecture.has("dequantize", "transformers") or any(_is_awkward(g, model) for g in outcome.groups):
+    fails_while_packed = any(_fails_while_packed(group, model) for group in outcome.groups)
+    if fails_while_packed or model.architecture.has("dequantize", "transformers"):
         return Decoding.WHILE_LOADING
-    is_generator = all(name.endswith(_GENERATING_CLASSES) for name in model.classes)
+    generating_classes = model.architecture.endings("generating_classes", "transformers")
+    is_generator = all(name.endswith(generating_classes) for name in model.classes)
     is_sentence_encoder = (model.source.path / "modules.json").exists()
-    if any(model.settings("is_encoder_decoder", *TOWER_CONFIGS)) or is_sentence_encoder or not is_generator:
+    has_inner_models = model.has_tower_config or any(model.settings("is_encoder_decoder"))
+    if has_inner_models or is_sentence_encoder or not is_generator:
         return Decoding.BEFORE_USE
     return Decoding.ON_FIRST_CALL if model.architecture.is_in("transformers") else Decoding.BEFORE_USE
 
 
-def _is_awkward(group: Group, model: Model) -> bool:
-    """Packed embeddings fail to load, and rounding activations fails on a width that ends in part of a group."""
+def _fails_while_packed(group: Group, model: Model) -> bool:
+    """Packed embeddings fail to load, and rounding activations fails on a width that is no multiple of their group."""
     size = group.activations.group_size or 1
     return any(
         tensor.pieces[0].grid.columns % size or (model.role(tensor) == Role.EMBEDDING and group.scheme.element != E4M3)
@@ -80,12 +81,14 @@ def transformers_findings(outcome: Outcome) -> Iterator[Answer]:
     if len(expert_groups) > 1:
         yield fails("it decodes all experts by one scheme")
     is_packed = (expert_groups or outcome.groups)[0].scheme.element != E4M3
+    has_expert_modules = model.architecture.has("expert_modules", "transformers")
     for tensor in outcome.unscaled:
         if model.experts_module(tensor) is None:
             continue
         is_stack = model.role(tensor) == Role.EXPERTS
-        if is_stack if model.architecture.has("expert_modules", "transformers") else is_packed and not is_stack:
-            yield fails(f"it cannot load wide experts, such as {tensor.name}, beside these weights")
+        expects_other_form = is_stack if has_expert_modules else is_packed and not is_stack
+        if expects_other_form:
+            yield fails(f"it cannot load unquantized experts, such as {tensor.name}, beside these weights")
 
 
 def transformers_line(outcome: Outcome, path: str) -> str:
@@ -104,8 +107,7 @@ def _loader(model: Model) -> tuple[str, list[str]]:
     if isinstance(own_code, dict) and not model.architecture.is_in("transformers"):
         return "AutoModelForCausalLM" if "AutoModelForCausalLM" in own_code else "AutoModel", ["trust_remote_code=True"]
     name = _class_name(model, "AutoModel")
-    # The first T5 checkpoints name a class that is long gone.
-    return "AutoModelForSeq2SeqLM" if name == "T5WithLMHeadModel" else name, []
+    return model.architecture.mapped("replaced_classes", "transformers").get(name, name), []
 
 
 def _class_name(model: Model, default: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.tensors.storage import Storage
+from narrowcast._spec.numbers import round_up
 
 _TILE = 128
 
@@ -37,16 +38,17 @@ def equal_tiles(matrices: Sequence[Storage], model: Model) -> str | None:
 def unpadded_marlin(matrices: Sequence[Storage], model: Model) -> str | None:
     """SGLang pads a Marlin layer's outputs to 64, and then needs a tile of 64 x 128 or 128 x 64."""
     rows, columns = sum(matrix.grid.rows for matrix in matrices), matrices[0].grid.columns
-    padded_rows = rows + -rows % 64
+    padded_rows = round_up(rows, 64)
     if columns % 64 or (padded_rows % 128 and columns % 128):
         return f"its Marlin kernel has no tile for a layer of {rows} x {columns}"
     return None
 
 
 def unpadded_marlin_experts(matrices: Sequence[Storage], model: Model) -> str | None:
+    down_projections = model.architecture.endings("down_projections")
     for matrix in matrices:
         _, rows, columns = matrix.grid
-        is_down = module_of(matrix.name).endswith(("down_proj", "w2"))
+        is_down = module_of(matrix.name).endswith(down_projections)
         hidden, inner = (rows, columns) if is_down else (columns, rows)
         if hidden % 128 or inner % 64:
             return f"its Marlin kernel has no tile for experts of {rows} x {columns}"

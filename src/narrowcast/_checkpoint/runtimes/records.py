@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from narrowcast._checkpoint.layouts.activations import ActivationKind, Activations
 from narrowcast._checkpoint.layouts.outcome import Outcome
-from narrowcast._checkpoint.models.model import Kind, Model
+from narrowcast._checkpoint.models.model import Model, ModelKind
 from narrowcast._checkpoint.tensors.scheme_names import family_of
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._spec.formats import Format
@@ -15,6 +15,9 @@ from narrowcast._spec.schemes import Scheme
 
 LayerRule: TypeAlias = Callable[[Sequence[Storage], Model], str | None]
 """Given the matrices of one layer, in the order in which they are joined: why the runtime cannot take them, if so."""
+
+LoadLine: TypeAlias = Callable[[Outcome, str], str]
+"""Gives the line that loads an output from a path."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Runtime:
     version: str | None = None
     was_run: bool = False
     """Whether the tests run that version. If not, its source was read."""
-    kinds: tuple[Kind, ...] = ()
+    kinds: tuple[ModelKind, ...] = ()
     """The kinds of model that it serves."""
     rows: tuple[Row, ...] = ()
     """The first that matches holds."""
@@ -81,17 +84,30 @@ class Runtime:
     """Holds for every row."""
     findings: Callable[[Outcome], Iterable[Answer]] = lambda outcome: ()
     """What depends on the checkpoint as a whole, and so fits no row."""
-    load_line: Callable[[Outcome, str], str] | None = None
-    """The line that loads the output from a path."""
+    load_line: LoadLine | None = None
+    pipeline_line: Callable[[str], str] | None = None
+    """The line that loads a pipeline from a path, if it loads pipelines."""
+    delegates: Mapping[ModelKind, "Runtime"] = field(default_factory=dict)
+    """The runtimes to which it hands some components of a pipeline."""
+    layout_conditions: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """For a layout that it reads only for some models: their flag in the architecture table, and the reason to give."""
+    expert_module_layouts: tuple[str, ...] = ()
+    """The layouts for which the architecture table's `expert_modules` holds. With any other it needs stacks."""
+    model_formats: Mapping[tuple[str, str], Format] = field(default_factory=dict)
+    """By layout and `family_of`: the one format in which it can run a model with such weights, if there is only one."""
     no_writer: str | None = None
     """What to do instead, if narrowcast cannot convert for it."""
 
     layouts: tuple[str, ...] = ()
     """Those that `--for` chooses from, the preferred one first."""
-    targets: Mapping[str, tuple[str | Scheme, ...]] = field(default_factory=dict)
+    encodings: Mapping[str, tuple[str | Scheme, ...]] = field(default_factory=dict)
     """What `--to fp8`, `fp4` and `int4` choose from, the preferred one first."""
     is_engine: bool = False
     """Whether it is a serving engine: one that fuses layers, and computes in 8 bits if activations are declared."""
+
+    def loader_of(self, component: Model) -> "Runtime":
+        """The runtime that loads one component of a pipeline."""
+        return self.delegates.get(component.kind, self)
 
     def answer(self, layout: str, scheme: Scheme, activations: Activations, *, experts: bool) -> Answer:
         for row in self.rows:

@@ -3,7 +3,7 @@
 What holds for only some models is in models/architectures.toml.
 """
 
-from narrowcast._checkpoint.models.model import Kind
+from narrowcast._checkpoint.models.model import ModelKind
 from narrowcast._checkpoint.runtimes import engines, hugging_face
 from narrowcast._checkpoint.runtimes.layer_rules import (
     equal_tiles,
@@ -14,17 +14,17 @@ from narrowcast._checkpoint.runtimes.layer_rules import (
     whole_tiles,
 )
 from narrowcast._checkpoint.runtimes.records import Row, Runtime, fails, runs, unknown
-from narrowcast._spec.formats import E4M3, E4M3FNUZ, E5M2, FORMATS
+from narrowcast._spec.formats import BFLOAT16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from narrowcast._spec.schemes import Scheme
 
 CT, DEEPSEEK, GPT_OSS = "compressed-tensors", "deepseek", "gpt-oss"
 
 _TILES = ((128, 128),)
 _MARLIN_GROUPS = ((1, 32), (1, 64), (1, 128))
-_FP8_FORMATS = (E4M3, E5M2, E4M3FNUZ, FORMATS["float8_e5m2fnuz"])
+_FP8_FORMATS = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
 
 # Smaller groups cost more bits, so they are for models whose widths are no multiples of 128.
-_TARGETS: dict[str, tuple[str | Scheme, ...]] = {
+_ENCODINGS: dict[str, tuple[str | Scheme, ...]] = {
     "fp8": ("fp8_channel", "fp8_block", "fp8_tensor"),
     "fp4": ("nvfp4", "mxfp4"),
     "int4": ("int4_group", Scheme("int4", (1, 64), "float32"), Scheme("int4", (1, 32), "float32")),
@@ -39,14 +39,17 @@ _FNUZ = fails("it expects E4M3FN, and rounds FNUZ codes to that; on MI300 it mak
 _UNTRACED = unknown("its kernel for this scheme checks shapes in compiled code, which was not read")
 _ONLY_EXPERTS = fails("this layout holds only experts")
 
+_ONLY_FOR_GPT_OSS = {GPT_OSS: ("interleaved_experts", "it reads the gpt-oss layout only for gpt-oss")}
+
 VLLM = Runtime(
     name="vllm",
     title="vLLM",
     version="0.35.0",
-    kinds=(Kind.TRANSFORMERS, Kind.MISTRAL),
+    kinds=(ModelKind.TRANSFORMERS, ModelKind.MISTRAL),
     is_engine=True,
     layouts=(CT, DEEPSEEK, GPT_OSS),
-    targets=_TARGETS,
+    encodings=_ENCODINGS,
+    layout_conditions=_ONLY_FOR_GPT_OSS,
     rows=(
         Row(CT, "fp8_tensor fp8_channel", runs(75), _NEEDS_ACTIVATIONS, ("none",)),
         Row(CT, "fp8_tensor", runs(75, rocm=True), _NOT_BY_TOKEN, ("dynamic",)),
@@ -86,17 +89,18 @@ VLLM = Runtime(
     casts=_FP8_FORMATS,
     layer_rule=rotary_rows,
     findings=engines.vllm_findings,
-    load_line=engines.vllm_line,
+    load_line=engines.command_line("vllm serve"),
 )
 
 SGLANG = Runtime(
     name="sglang",
     title="SGLang",
     version="1.0.1",
-    kinds=(Kind.TRANSFORMERS, Kind.MISTRAL),
+    kinds=(ModelKind.TRANSFORMERS, ModelKind.MISTRAL),
     is_engine=True,
     layouts=(CT, DEEPSEEK, GPT_OSS),
-    targets=_TARGETS,
+    encodings=_ENCODINGS,
+    layout_conditions=_ONLY_FOR_GPT_OSS,
     rows=(
         Row(CT, "fp8_tensor fp8_channel", runs(80, rule=unpadded_marlin), _NEEDS_ACTIVATIONS, ("none",)),
         # From 8.0 to 8.6 it falls back to a kernel that takes only some shapes, and no experts.
@@ -132,7 +136,7 @@ SGLANG = Runtime(
     otherwise=_NO_KERNEL,
     casts=_FP8_FORMATS,
     findings=engines.sglang_findings,
-    load_line=engines.sglang_line,
+    load_line=engines.command_line("python -m sglang.launch_server --model-path"),
 )
 
 TRANSFORMERS = Runtime(
@@ -140,9 +144,10 @@ TRANSFORMERS = Runtime(
     title="transformers",
     version="5.27",
     was_run=True,
-    kinds=(Kind.TRANSFORMERS,),
+    kinds=(ModelKind.TRANSFORMERS,),
     layouts=(CT, DEEPSEEK, GPT_OSS),
-    targets=_TARGETS,
+    encodings=_ENCODINGS,
+    layout_conditions=_ONLY_FOR_GPT_OSS,
     rows=(
         Row(CT, "fp8_group fp8_block mxfp8", runs(), fails("it takes FP8 experts with at most one scale for a row")),
         Row(CT, "nvfp4", runs(), fails("it leaves out the experts' global scale: wrong values, and no error")),
@@ -153,6 +158,9 @@ TRANSFORMERS = Runtime(
     ),
     otherwise=fails("it has no loader for this layout"),
     casts=_FP8_FORMATS,
+    # It swaps Llama 4's stacks for linear modules, but only for compressed-tensors.
+    expert_module_layouts=(CT,),
+    model_formats={(CT, family): BFLOAT16 for family in ("nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8")},
     findings=hugging_face.transformers_findings,
     load_line=hugging_face.transformers_line,
 )
@@ -162,17 +170,19 @@ DIFFUSERS = Runtime(
     title="diffusers",
     version="0.43",
     was_run=True,
-    kinds=(Kind.DIFFUSERS,),
-    targets={"fp8": ("e4m3",)},
+    kinds=(ModelKind.DIFFUSERS,),
+    encodings={"fp8": ("e4m3",)},
     otherwise=fails("it reads FP8 only as a plain cast, and none of these layouts of scales"),
     casts=_FP8_FORMATS,
     load_line=hugging_face.diffusers_line,
+    pipeline_line=hugging_face.pipeline_line,
+    delegates={ModelKind.TRANSFORMERS: TRANSFORMERS},
 )
 
 COMFYUI = Runtime(
     name="comfyui",
     title="ComfyUI",
-    kinds=(Kind.DIFFUSERS, Kind.UNKNOWN, Kind.ADAPTER),
+    kinds=(ModelKind.DIFFUSERS, ModelKind.UNKNOWN, ModelKind.ADAPTER),
     otherwise=fails("it has a layout of its own, which narrowcast does not write"),
     no_writer="give it the plain cast of --to e4m3",
 )
@@ -187,9 +197,15 @@ LLAMA_CPP = Runtime(
 MLX = Runtime(
     name="mlx",
     title="MLX",
-    kinds=(Kind.TRANSFORMERS,),
+    kinds=(ModelKind.TRANSFORMERS,),
     otherwise=unknown("it has a layout of its own, and was not tried with this one"),
     no_writer="give the output of --to bf16 to mlx_lm.convert",
 )
 
 RUNTIMES = {runtime.name: runtime for runtime in (VLLM, SGLANG, TRANSFORMERS, DIFFUSERS, COMFYUI, LLAMA_CPP, MLX)}
+
+DEFAULT_LIMITS = {ModelKind.MISTRAL: VLLM}
+"""Without `--for`, layers that this runtime could not load are not quantized. Only engines read Mistral's format."""
+
+SOLE_LOADERS = {ModelKind.DIFFUSERS: DIFFUSERS}
+"""Without `--for` or `--layout`, scaled weights that this runtime would not load are refused: nothing else would."""

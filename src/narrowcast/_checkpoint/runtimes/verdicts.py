@@ -8,9 +8,9 @@ from narrowcast._checkpoint.layouts.native import Native
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.models.fusion import Layer
-from narrowcast._checkpoint.models.model import Kind, Model, Role
+from narrowcast._checkpoint.models.model import Model, ModelKind, Role
 from narrowcast._checkpoint.runtimes.records import Answer, Runtime, fails, unknown
-from narrowcast._checkpoint.runtimes.table import CT, DIFFUSERS, GPT_OSS, TRANSFORMERS
+from narrowcast._checkpoint.runtimes.table import CT
 from narrowcast._checkpoint.tensors.scheme_names import family_of, kind_of
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E4M3, is_narrow
@@ -21,19 +21,16 @@ def verdict(runtime: Runtime, outcome: Outcome) -> Answer:
     return _combined(_findings(runtime, outcome))
 
 
-def judge_of(runtime: Runtime, component: Model) -> Runtime:
-    """The runtime that loads one component of a pipeline. diffusers hands text encoders to transformers."""
-    return TRANSFORMERS if runtime is DIFFUSERS and component.kind == Kind.TRANSFORMERS else runtime
-
-
 def pipeline_verdict(runtime: Runtime, outcomes: Sequence[Outcome]) -> Answer:
-    if runtime is not DIFFUSERS:
-        return verdict(runtime, next((o for o in outcomes if o.model.kind == Kind.DIFFUSERS), outcomes[0]))
+    if not runtime.pipeline_line:
+        # It could load only one component, and that would be the diffusion model.
+        diffusion_models = [outcome for outcome in outcomes if outcome.model.kind == ModelKind.DIFFUSERS]
+        return verdict(runtime, (diffusion_models or outcomes)[0])
     answers = []
     for outcome in outcomes:
-        judge = judge_of(runtime, outcome.model)
+        loader = runtime.loader_of(outcome.model)
         # The source's component loads, whatever it is, so one with no scales needs only its dtypes checked.
-        answers.append(verdict(judge, outcome) if outcome.layout else _combined(_cast_findings(judge, outcome)))
+        answers.append(verdict(loader, outcome) if outcome.layout else _combined(_cast_findings(loader, outcome)))
     return _combined(answers)
 
 
@@ -56,7 +53,7 @@ def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
         yield fails("only narrowcast reads the narrowcast layout, and other loaders may put in random weights")
     if not runtime.kinds:
         yield runtime.otherwise
-    if model.kind not in (*runtime.kinds, Kind.UNKNOWN, Kind.ADAPTER):
+    if model.kind not in (*runtime.kinds, ModelKind.UNKNOWN, ModelKind.ADAPTER):
         yield fails(f"this is {model.kind.value}")
     yield from _cast_findings(runtime, outcome)
     yield from _scheme_findings(runtime, outcome)
@@ -67,7 +64,7 @@ def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
         yield fails("it needs a folder with the model's config, not a lone file")
     elif model.kind not in runtime.kinds:
         yield unknown(f"this is {model.kind.value}")
-    elif model.kind != Kind.DIFFUSERS and not model.architecture.is_in(runtime.name):
+    elif model.kind != ModelKind.DIFFUSERS and not model.architecture.is_in(runtime.name):
         yield unknown(f"narrowcast has no record of {model.name} in it")
 
 
@@ -90,8 +87,10 @@ def _scheme_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
     for group in outcome.groups:
         if reason := _refusal(runtime, model, layout, group):
             yield fails(f"for {model.name}, {reason}")
-    if layout == GPT_OSS and not model.architecture.has("interleaved_experts"):
-        yield fails("it reads the gpt-oss layout only for gpt-oss")
+    if layout in runtime.layout_conditions:
+        flag, reason = runtime.layout_conditions[layout]
+        if not model.architecture.has(flag):
+            yield fails(reason)
     for layer in outcome.layers(fuses=runtime.is_engine):
         groups = {outcome.group_of.get(tensor.name) for tensor in layer.tensors}
         if len(groups) > 1:
@@ -122,12 +121,13 @@ def _mixed_layer_reason(layer: Layer) -> str:
 def _layer_answer(runtime: Runtime, outcome: Outcome, layer: Layer, group: Group) -> Answer:
     assert outcome.layout
     for tensor in layer.tensors:
-        if part := outcome.wide_layers.part_of(tensor, [runtime.name], group.scheme):
-            return fails(f"it may build {part} without quantization")
+        if run := outcome.unquantized_layers.matching_run(tensor, [runtime.name], group.scheme):
+            return fails(f"it may build {run} without quantization")
     question = (runtime, outcome.model, outcome.layout, layer, group.scheme, group.activations)
     answer = _row_answer(*question)
     if answer.loads is False:
-        subject = family_of(group.scheme) + " experts" * layer.is_experts
+        family = family_of(group.scheme)
+        subject = f"{family} experts" if layer.is_experts else family
         return replace(answer, reason=f"{subject}: {answer.reason}")
     reason = obstacle(*question)
     return fails(f"{layer.name}: {reason}") if reason else answer
@@ -136,7 +136,7 @@ def _layer_answer(runtime: Runtime, outcome: Outcome, layer: Layer, group: Group
 def _row_answer(
     runtime: Runtime, model: Model, layout: str, layer: Layer, scheme: Scheme, activations: Activations
 ) -> Answer:
-    are_modules = layout == CT and model.architecture.has("expert_modules", runtime.name)
+    are_modules = layout in runtime.expert_module_layouts and model.architecture.has("expert_modules", runtime.name)
     return runtime.answer(layout, scheme, activations, experts=layer.is_experts and not are_modules)
 
 
@@ -166,8 +166,6 @@ def _stack_obstacle(runtime: Runtime, model: Model, layout: str, tensors: Sequen
 
 def needs_stacks(runtime: Runtime, model: Model, layout: str) -> bool:
     """Whether the runtime loads this model's experts only as stacks."""
-    architecture = model.architecture
-    # transformers swaps Llama 4's stacks for linear modules, but only for compressed-tensors.
-    return architecture.has("stacked_experts_only", runtime.name) or (
-        layout != CT and architecture.has("expert_modules", runtime.name)
-    )
+    if model.architecture.has("stacked_experts_only", runtime.name):
+        return True
+    return model.architecture.has("expert_modules", runtime.name) and layout not in runtime.expert_module_layouts

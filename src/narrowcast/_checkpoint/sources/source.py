@@ -13,18 +13,12 @@ from narrowcast._checkpoint.sources.folders import Folder
 from narrowcast._checkpoint.sources.location import Origin
 from narrowcast._checkpoint.sources.markers import described_in, embedded_quantization, find_quantization
 from narrowcast._checkpoint.sources.side_files import (
-    ADAPTER_CONFIG_FILE,
-    ADAPTER_FILE,
     CONFIG_FILE,
     MISTRAL_CONFIG_FILE,
     sort_side_files,
 )
 from narrowcast._checkpoint.sources.weight_files import MISTRAL_STEM, SHARD_NUMBERS, SUFFIX, WeightFiles, split_variant
 from narrowcast._errors import CheckpointError
-
-_ADAPTER_PART = re.compile(
-    r"[._](lora[._](A|B|up|down|embedding_[AB])|lora_linear_layer\.(up|down)|lokr_w[12](_[ab])?|hada_w[12]_[ab])(\.|$)"
-)
 
 
 @dataclass(frozen=True)
@@ -59,18 +53,6 @@ class Source:
     def output_name(self, name: str) -> str:
         """The name of a shard or the index in a converted copy, which is no variant of anything."""
         return split_variant(name)[0] if self.origin.variant else name
-
-    @property
-    def is_adapter(self) -> bool:
-        """Whether this is a LoRA or its like: a change to some other model's weights."""
-        if self.folder and self.folder.has(ADAPTER_CONFIG_FILE) and ADAPTER_FILE in self.shards:
-            return True
-        # A whole model may have adapters built in, as Phi-4-multimodal has. It has a config, and weights beside them.
-        parts = [match for name in self.entries if (match := _ADAPTER_PART.search(name))]
-        modules = {match.string[: match.start()] for match in parts}
-        bases = (f"{module}{ending}" for module in modules for ending in (".weight", ".base_layer.weight"))
-        is_whole_model = bool(self.config) and 2 * len(parts) < len(self.entries)
-        return bool(parts) and not is_whole_model and not any(name in self.entries for name in bases)
 
     def side_files(self) -> tuple[list[str], list[str]]:
         """As `other_files`, but judged by names alone, so that it can say what to download."""
