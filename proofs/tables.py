@@ -10,7 +10,7 @@ from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, dynamic_acti
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.models.architectures import table as architectures
 from narrowcast._checkpoint.runtimes.table import CT, DIFFUSERS, RUNTIMES, TRANSFORMERS
-from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
+from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES
 from proofs.architectures import outcomes
 from proofs.commands import ROOT
 
@@ -28,47 +28,50 @@ def markdown(headings, rows):
 
 def _runs_on(engine, name, capability):
     """Whether dense layers and experts both run on a GPU, with the activations that `--for` would pick."""
-    scheme = TARGET_SCHEMES[name]
+    scheme = CHECKPOINT_SCHEMES[name]
     settings = [dynamic_activations(scheme), WEIGHT_ONLY] if scheme.element.bits == 8 else [WEIGHT_ONLY]
     for experts in (False, True):
-        answers = (engine.answer(CT, scheme, setting, experts=experts) for setting in settings)
-        answer = next((answer for answer in answers if answer.loads), None)
-        if not answer or not (answer.least_sm <= capability if capability else answer.rocm):
+        verdicts = (engine.verdict(CT, scheme, setting, experts=experts) for setting in settings)
+        verdict = next((verdict for verdict in verdicts if verdict.loads), None)
+        if not verdict or not (verdict.least_sm <= capability if capability else verdict.rocm):
             return False
     return True
 
 
-def _options(runtime, target):
-    return f"`--to {target} --for {runtime.name}`" if target else "none"
+def _options(runtime, encoding):
+    return f"`--to {encoding} --for {runtime.name}`" if encoding else "none"
 
 
 def commands():
     rows = []
     for engine in _ENGINES:
         for gpu, capability in _GPUS.items():
-            targets = [next((n for n in names if _runs_on(engine, n, capability)), None) for names in _BY_PREFERENCE]
-            rows.append((engine.title, gpu, *(_options(engine, target) for target in targets)))
+            encodings = [next((n for n in names if _runs_on(engine, n, capability)), None) for names in _BY_PREFERENCE]
+            rows.append((engine.title, gpu, *(_options(engine, encoding) for encoding in encodings)))
     for runtime in (TRANSFORMERS, DIFFUSERS):
         kinds = (kind if kind in runtime.encodings else None for kind in ("fp8", "fp4"))
         rows.append((runtime.title, "any, or a CPU", *(_options(runtime, kind) for kind in kinds)))
     return markdown(("Runtime", "GPU", "8 bits", "4 bits"), rows)
 
 
-def _cell(answer):
-    if not answer.loads:
-        return "no" if answer.loads is False else "?"
-    return f"{answer.least_sm / 10:.1f}+{', AMD' * answer.rocm}" if answer.least_sm else "yes"
+def _cell(verdict):
+    if not verdict.loads:
+        return "no" if verdict.loads is False else "?"
+    if not verdict.least_sm:
+        return "yes"
+    capability = f"{verdict.least_sm / 10:.1f}+"
+    return f"{capability}, AMD" if verdict.rocm else capability
 
 
 def _pair(runtime, layout, scheme, activations):
-    dense, experts = (_cell(runtime.answer(layout, scheme, activations, experts=side)) for side in (False, True))
+    dense, experts = (_cell(runtime.verdict(layout, scheme, activations, experts=side)) for side in (False, True))
     return dense if dense == experts else f"{dense} / {experts}"
 
 
 def schemes():
     runtimes, rows = [*_ENGINES, TRANSFORMERS], []
     for layout in (name for name in WRITABLE if name != "narrowcast"):
-        for name, scheme in TARGET_SCHEMES.items():
+        for name, scheme in CHECKPOINT_SCHEMES.items():
             if layout in layouts_for(scheme):
                 wanted = (WEIGHT_ONLY, dynamic_activations(scheme) or WEIGHT_ONLY)
                 for activations in dict.fromkeys(WRITABLE[layout].declared(scheme, setting) for setting in wanted):

@@ -14,7 +14,7 @@ def is_ignored(config, name):
 
 
 def weights_of(config, name, engine):
-    """The `weights` that the engine gives its layer of this name, or None if it builds the layer wide."""
+    """The `weights` that the engine gives its layer of this name, or None if it builds the layer unquantized."""
     parent, _, last = name.rpartition(".")
     shards = [f"{parent}.{shard}" for shard in FUSED.get(last, (last,))]
     ignored = {is_ignored(config, shard) for shard in shards}

@@ -9,7 +9,7 @@ from tests.checkpoint import files
 from tests.checkpoint.files import E4M3, assert_same, config_of, fp8_codes, quantized_config, read, weights, write
 
 ATTENTION = "model.layers.0.self_attn"
-OUTPUT, WIDE = f"{ATTENTION}.o_proj", "model.layers.0.mlp.down_proj.weight"
+OUTPUT, UNQUANTIZED = f"{ATTENTION}.o_proj", "model.layers.0.mlp.down_proj.weight"
 STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -46,17 +46,17 @@ def calibrated(tmp_path):
     tensors = {
         f"{OUTPUT}.weight": fp8_codes(128, 128),
         f"{OUTPUT}.weight_scale": np.float32([2]),
-        WIDE: weights(128, 128),
+        UNQUANTIZED: weights(128, 128),
     }
     tensors |= {f"{OUTPUT}.input_scale": np.float32([3])}
     tensors |= {f"{ATTENTION}.k_scale": np.float32([4]), f"{ATTENTION}.v_scale": np.float32([5])}
     group = {"targets": ["Linear"], "weights": STATIC, "input_activations": STATIC}
-    fields = {"config_groups": {"g": group}, "kv_cache_scheme": STATIC, "ignore": [WIDE.removesuffix(".weight")]}
+    fields = {"config_groups": {"g": group}, "kv_cache_scheme": STATIC, "ignore": [UNQUANTIZED.removesuffix(".weight")]}
     return write(tmp_path / "calibrated", tensors, quantized_config("compressed-tensors", **fields), shards=2)
 
 
 @pytest.mark.parametrize("runtime", [None, "vllm"])
-def test_static_scales_the_cache_and_wide_layers_are_kept(calibrated, converted, runtime):
+def test_static_scales_the_cache_and_unquantized_layers_are_kept(calibrated, converted, runtime):
     output = converted(calibrated, "fp8_tensor", runtime=runtime)
     assert files.read_raw(output) == files.read_raw(calibrated)
     assert settings(output) == ([STATIC], STATIC)
@@ -80,19 +80,19 @@ def test_scales_with_no_place_or_no_use_are_dropped(calibrated, converted):
 
 
 @pytest.mark.parametrize(
-    ("options", "stays_wide"),
+    ("options", "is_copied"),
     [
         ({"to": "fp8_tensor"}, True),
         ({"to": "nvfp4", "runtime": "vllm"}, True),
         ({"to": "nvfp4"}, False),
         ({"to": "fp8_tensor", "only": "*_proj.weight"}, False),
-        ({"to": "fp8_tensor", "overrides": {WIDE: "fp8_channel"}}, False),
+        ({"to": "fp8_tensor", "overrides": {UNQUANTIZED: "fp8_channel"}}, False),
     ],
     ids=str,
 )
-def test_what_the_source_left_wide(calibrated, converted, options, stays_wide):
+def test_what_the_source_did_not_quantize(calibrated, converted, options, is_copied):
     converted(calibrated, **options)
-    assert (converted.report["tensors"][WIDE]["action"] == "copy") == stays_wide
+    assert (converted.report["tensors"][UNQUANTIZED]["action"] == "copy") == is_copied
 
 
 def test_modelopts_scales_take_the_names_and_sense_of_compressed_tensors(tmp_path, converted):

@@ -44,7 +44,7 @@ def test_fp4_rows_that_start_inside_a_byte(tmp_path, converted, decoded):
         assert decoded(source)["a.weight"].tolist() == [[0.5, 1, 1.5], [6, -6, 6]]
 
 
-def test_a_wide_target_takes_every_float_and_nothing_else(tmp_path, converted):
+def test_a_wide_format_takes_every_float_and_nothing_else(tmp_path, converted):
     floats = {"scalar": np.float32(1.5), "empty": np.zeros((0, 3), np.float32), "conv": weights(4, 3, 2, 2, dtype="f")}
     others = {"ids": np.arange(7), "mask": np.array([True, False]), "bytes": np.arange(3, dtype=np.uint8)}
     config = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}, "name": "é"}
@@ -54,7 +54,7 @@ def test_a_wide_target_takes_every_float_and_nothing_else(tmp_path, converted):
     assert files.config_of(output) == {"torch_dtype": "bfloat16", "text_config": {"dtype": "bfloat16"}, "name": "é"}
 
 
-def test_overflow_in_a_wide_target_is_reported(tmp_path, converted):
+def test_overflow_in_a_wide_format_is_reported(tmp_path, converted):
     converted(write(tmp_path / "source", {"big": np.float32([1e6, 1, np.nan, -np.inf])}), "f16")
     assert converted.report["warnings"] == ["1 values overflow float16 and became infinite, first in big"]
 

@@ -80,7 +80,7 @@ def test_compare_and_load_file_see_a_change_too(monkeypatch, sharded, change):
         act = once(lambda: change(sharded / LAST))
         return lambda *arguments: (act(), function(*arguments))[1]
 
-    monkeypatch.setattr(comparison, "for_each", changing_first(comparison.for_each))
+    monkeypatch.setattr(comparison, "for_each_window", changing_first(comparison.for_each_window))
     monkeypatch.setattr(save_and_load, "read_whole", changing_first(save_and_load.read_whole))
     kept = (sharded / LAST).read_bytes()
     with pytest.raises(nc.CheckpointError, match="while it was being read"):

@@ -9,7 +9,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._checkpoint.sources.location import Origin
-from narrowcast._checkpoint.sources.pipeline import open_model
+from narrowcast._checkpoint.sources.opening import open_model
 from tests.checkpoint.test_sources import INDEX, PIPELINE, UNET, fill, index_of
 
 FIRST, SECOND = "1" * 40, "2" * 40

@@ -11,7 +11,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._checkpoint import inspection
-from narrowcast._checkpoint.tensors.threads import for_each
+from narrowcast._checkpoint.tensors.parallel import for_each_window
 from narrowcast._checkpoint.tensors.windows import Window
 from narrowcast._cli import main
 from tests.checkpoint import files
@@ -136,7 +136,7 @@ def test_the_threads_that_ran_are_counted(monkeypatch, asked, startable, expecte
         everyone.wait()
         done.append((job, threading.get_ident()))
 
-    assert for_each([(job, Window(0, range(1), range(1))) for job in range(60)], work, asked) == expected
+    assert for_each_window([(job, Window(0, range(1), range(1))) for job in range(60)], work, asked) == expected
     jobs, threads = zip(*done, strict=True)
     assert (sorted(jobs), len(set(threads))) == (list(range(60)), expected)
 

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 import narrowcast as nc
 from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.sources.markers import remove_markers, without_markers
-from narrowcast._checkpoint.sources.pipeline import open_model
+from narrowcast._checkpoint.sources.opening import open_model
 from narrowcast._checkpoint.tensors.windows import Window
 from tests.checkpoint.files import E4M3, assert_same, fp4_values, fp8_codes, random_bytes, read, weights, write
 

@@ -42,7 +42,7 @@ def test_params_describe_the_output_and_lose_that_again(mistral, converted, lone
 
 
 @pytest.mark.parametrize("to", ["nvfp4", "fp8_channel", "int4_group"])
-def test_rows_that_vllm_reorders_stay_wide_where_it_would_get_them_wrong(mistral, converted, to):
+def test_rows_that_vllm_reorders_are_not_quantized_where_it_would_get_them_wrong(mistral, converted, to):
     output = converted(mistral, to)
     assert set(converted.report["left_wide"]) == {f"layers.0.attention.w{x}.weight" for x in "qkv"}
     assert "layers.0.feed_forward.w1.weight_scale" in read(output)

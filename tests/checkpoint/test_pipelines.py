@@ -42,7 +42,7 @@ def test_a_pipeline_in_fp8_loads_and_runs(pipeline, converted, variant):
     assert torch.equal(image_of(result), image_of(loaded(converted.report)))
 
 
-def test_a_wide_target_converts_every_component_and_invents_no_setting(pipeline, converted):
+def test_a_wide_format_converts_every_component_and_invents_no_setting(pipeline, converted):
     output = converted(pipeline, "bf16")
     assert nc.inspect(output)["formats"].keys() == {"bfloat16"}
     assert files.config_of(output / "unet") == files.config_of(pipeline / "unet")

@@ -16,7 +16,7 @@ from yaml import safe_load
 import narrowcast as nc
 from narrowcast._checkpoint.convert.model_card import CardFacts, model_card, provenance
 from narrowcast._checkpoint.sources.location import Origin
-from narrowcast._checkpoint.sources.pipeline import open_model
+from narrowcast._checkpoint.sources.opening import open_model
 from narrowcast._cli import main
 from tests.checkpoint import files
 

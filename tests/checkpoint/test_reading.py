@@ -75,7 +75,7 @@ def test_deepseek_fp4_experts_and_whole_tensor_scales(tmp_path, decoded):
     assert_same(result["b.weight"], codes.astype(np.float32) * 3)
 
 
-def test_a_wide_target_drops_the_layout(deepseek, converted):
+def test_a_wide_format_drops_the_layout(deepseek, converted):
     output = converted(deepseek, "f16")
     assert config_of(output) == {**files.CONFIG, "torch_dtype": "float16"}
     index = json.loads((output / "model.safetensors.index.json").read_text())

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import narrowcast as nc
-from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
+from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES
 from tests.checkpoint import engine_model, files
 from tests.checkpoint.files import BF16, config_of, read, weights, write
 
@@ -106,7 +106,7 @@ def advised_options(text):
 @pytest.mark.parametrize("runtime", [*ENGINES, "transformers"])
 @pytest.mark.parametrize("kind", ["dense", "narrow", "moe"])
 def test_every_target_loads_or_is_refused_with_one_that_does(sources, kind, runtime):
-    for to in (*TARGET_SCHEMES, "e2m1", "int8"):
+    for to in (*CHECKPOINT_SCHEMES, "e2m1", "int8"):
         try:
             report = planned(sources[kind], to, runtime=runtime)
         except nc.CheckpointError as error:
@@ -197,7 +197,7 @@ def test_an_unknown_architecture_is_said_to_be_so(tmp_path):
     assert any("architecture novel is unknown" in warning for warning in report["warnings"])
 
 
-def test_layers_that_a_runtimes_kernel_cannot_take_stay_wide(tmp_path):
+def test_layers_that_a_runtimes_kernel_cannot_take_are_not_quantized(tmp_path):
     tensors = files.llama() | {f"{LAYER}.self_attn.{x}_proj.weight": weights(64, 128) for x in "kv"}
     tensors[f"{LAYER}.mlp.down_proj.weight"] = weights(128, 192)
     source = write(tmp_path / "source", tensors)
@@ -206,7 +206,7 @@ def test_layers_that_a_runtimes_kernel_cannot_take_stay_wide(tmp_path):
     assert loads(planned(source, "fp8_block", activations="dynamic"))["vllm"] is False
 
 
-def test_advice_does_not_leave_most_of_a_model_wide(tmp_path):
+def test_advice_does_not_leave_most_of_a_model_unquantized(tmp_path):
     tensors = files.llama(width=192) | {f"{LAYER}.mlp.down_proj.weight": weights(192, 256)}
     reason = planned(write(tmp_path / "source", tensors), "fp8_block")["runtimes"]["vllm"]["reason"]
     assert advised_options(reason) == {"to": "fp8_channel", "runtime": "vllm"}
@@ -217,7 +217,7 @@ def test_a_width_that_fits_nowhere_is_given_as_the_cause(sources):
         planned(sources["narrow"], "fp8_block", runtime="vllm")
 
 
-def test_a_part_of_a_fused_layer_that_the_source_left_wide_moves_the_rest_only_for_an_engine(sources, converted):
+def test_a_part_of_a_fused_layer_that_the_source_did_not_quantize_moves_the_rest_only_for_an_engine(sources, converted):
     source = converted(sources["dense"], "fp8_channel", skip="*.k_proj.*")
     assert attention(*"qv") <= scaled(planned(source, "fp8_channel"))
     assert not attention(*"qkv") & scaled(planned(source, "fp8_channel", runtime="vllm"))
@@ -281,7 +281,7 @@ def test_an_engine_finds_each_layers_own_scheme(sources, tmp_path_factory, kind,
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_vl_moe", "gemma4"])
 @pytest.mark.parametrize("engine", ENGINES)
-def test_wide_stacks_are_ignored_under_the_names_that_engines_ask_for(tmp_path, converted, model_type, engine):
+def test_unquantized_stacks_are_ignored_under_the_names_that_engines_ask_for(tmp_path, converted, model_type, engine):
     tensors = {name: x for name, x in files.llama().items() if ".mlp." not in name}
     tensors[f"{LAYER}.mlp.experts.gate_up_proj"] = weights(2, 128, 256)
     tensors[f"{LAYER}.mlp.experts.down_proj"] = weights(2, 128, 128)

@@ -96,7 +96,7 @@ def test_tied_embeddings_stay_tied(source, converted):
     assert "tied" in converted.report["left_wide"]["model.embed_tokens.weight"]
 
 
-def test_a_width_that_is_no_multiple_of_the_group_stays_wide(tmp_path, converted):
+def test_a_width_that_is_no_multiple_of_the_group_is_not_quantized(tmp_path, converted):
     tensors = {"layers.0.a.weight": weights(8, 128), "layers.0.b.weight": weights(8, 192)}
     source = write(tmp_path / "source", tensors)
     output = converted(source, "int4_group")

@@ -11,8 +11,9 @@ from safetensors.numpy import save_file
 
 import narrowcast as nc
 from narrowcast._checkpoint.models.model import Model, ModelKind
+from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
 from narrowcast._checkpoint.sources.location import Origin
-from narrowcast._checkpoint.sources.pipeline import Pipeline, open_model
+from narrowcast._checkpoint.sources.opening import open_model
 from narrowcast._checkpoint.sources.weight_files import split_variant
 from narrowcast._cli import main
 from tests.checkpoint.files import CONFIG, assert_same, fp8_codes, read, spread, weights, write

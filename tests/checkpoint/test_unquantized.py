@@ -1,4 +1,4 @@
-"""What must stay wide: towers, the layers that engines build wide, values that need float32, and adapters."""
+"""What must not be quantized: towers, layers that engines build unquantized, values that need float32, and adapters."""
 
 import re
 
@@ -29,7 +29,7 @@ def changed(report):
         ("novel", "multi_modal_projector.linear_1"),
     ],
 )
-def test_towers_stay_wide_and_are_ignored(tmp_path, converted, model_type, module, runtime):
+def test_towers_are_not_quantized_and_are_ignored(tmp_path, converted, model_type, module, runtime):
     tensors = files.llama() | {f"{module}.weight": weights(128, 128)}
     output = converted(write(tmp_path / "source", tensors, {"model_type": model_type}), "nvfp4", runtime=runtime)
     assert list(converted.report["left_wide"]) == [f"{module}.weight"]
@@ -39,7 +39,7 @@ def test_towers_stay_wide_and_are_ignored(tmp_path, converted, model_type, modul
     assert engine_model.weights_of(config, "model.layers.0.self_attn.qkv_proj", "vllm")
 
 
-def test_a_wide_layer_with_a_fused_name_does_not_hide_the_language_models(tmp_path, converted):
+def test_an_unquantized_layer_with_a_fused_name_does_not_hide_the_language_models(tmp_path, converted):
     tensors = files.llama() | {"visual.blocks.0.mlp.gate_up_proj.weight": weights(128, 128)}
     config = config_of(converted(write(tmp_path / "source", tensors), "nvfp4"))["quantization_config"]
     assert engine_model.weights_of(config, "model.layers.0.mlp.gate_up_proj", "sglang")
@@ -63,12 +63,16 @@ def test_a_tower_that_is_the_model_is_converted(tmp_path, converted, others):
     assert name in changed(converted.report)
 
 
-def test_a_layer_that_loads_only_in_fp8_stays_wide_in_other_schemes(tmp_path, converted):
+def test_a_layer_that_loads_only_in_fp8_is_not_quantized_in_other_schemes(tmp_path, converted):
     name = "model.layers.0.self_attn.kv_b_proj.weight"
     source = write(tmp_path / "source", files.llama() | {name: weights(128, 128)}, {"model_type": "deepseek_v3"})
-    for to, runtime, is_wide in (("nvfp4", "sglang", True), ("nvfp4", "vllm", False), ("fp8_block", "sglang", False)):
+    for to, runtime, is_not_quantized in (
+        ("nvfp4", "sglang", True),
+        ("nvfp4", "vllm", False),
+        ("fp8_block", "sglang", False),
+    ):
         converted(source, to, runtime=runtime)
-        assert (name in converted.report["left_wide"]) == is_wide
+        assert (name in converted.report["left_wide"]) == is_not_quantized
 
 
 CLOSE = np.linspace(6.82, 7.06, 256, dtype=np.float32)

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from narrowcast._checkpoint.convert.encodings import layouts_for
-from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
+from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES
 from tests.checkpoint.models import TOKENS, assert_line_runs, loaded, run_line, tiny, torch, transformers
 
 pytest.importorskip("compressed_tensors")
 
 WRITTEN = [
     (layout, to)
-    for to, scheme in TARGET_SCHEMES.items()
+    for to, scheme in CHECKPOINT_SCHEMES.items()
     for layout in layouts_for(scheme)
     if layout in ("compressed-tensors", "deepseek")
 ]

@@ -1,7 +1,7 @@
 """Comparing two checkpoints by the values that they decode to."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,13 @@ import numpy as np
 
 from narrowcast._api.elements import cast
 from narrowcast._checkpoint.containers.reading import Array
-from narrowcast._checkpoint.disk.names import PathLike, checked_path
+from narrowcast._checkpoint.disk.user_input import PathLike, checked_path
 from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
-from narrowcast._checkpoint.sources.pipeline import by_prefix, open_model
-from narrowcast._checkpoint.tensors.difference import Difference, difference, overall_error, total
-from narrowcast._checkpoint.tensors.scheme_names import kind_of
+from narrowcast._checkpoint.sources.opening import by_prefix, open_model
+from narrowcast._checkpoint.tensors.difference import Difference, difference, overall_error, total_difference
+from narrowcast._checkpoint.tensors.parallel import for_each_window
+from narrowcast._checkpoint.tensors.scheme_names import stored_encoding_name
 from narrowcast._checkpoint.tensors.tensor import Tensor, flattened
-from narrowcast._checkpoint.tensors.threads import for_each
 from narrowcast._checkpoint.tensors.windows import MOST_VALUES, Window, areas, windows
 from narrowcast._errors import CheckpointError
 from narrowcast._settings import get_num_threads
@@ -31,11 +31,11 @@ class Side:
     """Its model id, or the base name of its path."""
     tensors: dict[str, Tensor]
 
-    def main_kind(self, names: Iterable[str]) -> str:
+    def main_encoding(self, names: Iterable[str]) -> str:
         """The scheme or format that holds most of the values in these tensors."""
         sizes: Counter[str] = Counter()
         for name in names:
-            sizes[kind_of(self.tensors[name])] += self.tensors[name].size
+            sizes[stored_encoding_name(self.tensors[name])] += self.tensors[name].size
         return sizes.most_common(1)[0][0]
 
 
@@ -66,24 +66,25 @@ def measure(a: Side, b: Side) -> dict[str, Any]:
     pairs = {name: flattened(first[name], second[name]) for name in common if first[name].shape == second[name].shape}
     if not pairs:
         raise CheckpointError(f"{a.given} and {b.given} have no tensor of the same name and shape")
-    parts: dict[str, list[Difference]] = {name: [] for name in pairs}
+    by_window: dict[str, list[Difference]] = {name: [] for name in pairs}
 
     def work(name: str, window: Window) -> None:
         before, after = (tensor.values(window, pairs[name][1].transposed) for tensor in pairs[name])
         if np.iscomplexobj(before) or np.iscomplexobj(after):
             before, after = _planes(before), _planes(after)
-        parts[name].append(difference(before, after))
+        by_window[name].append(difference(before, after))
 
-    jobs = (
-        (name, window)
-        for name, (before, after) in pairs.items()
-        for area in areas(after.grid, after.pieces[0].grid.rows)
-        for window in windows(
-            area, after.pieces[0].sides, MOST_VALUES if before.transposed != after.transposed else None
-        )
-    )
-    for_each(jobs, work, get_num_threads())
-    differences = {name: total(changes) for name, changes in parts.items()}
+    def items() -> Iterator[tuple[str, Window]]:
+        for name, (before, after) in pairs.items():
+            piece = after.pieces[0]
+            # With swapped axes a window is a strip of the other tensor's columns, so the fewer the better.
+            values = MOST_VALUES if before.transposed != after.transposed else None
+            for area in areas(after.grid, piece.grid.rows):
+                for window in windows(area, piece.sides, values):
+                    yield name, window
+
+    for_each_window(items(), work, get_num_threads())
+    differences = {name: total_difference(changes) for name, changes in by_window.items()}
     return {
         "relative_error": overall_error(differences),
         "tensors": {name: change.relative_error for name, change in differences.items()},

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from narrowcast._checkpoint.disk.names import PathLike
+from narrowcast._checkpoint.disk.user_input import PathLike
 from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.models.model import Model
-from narrowcast._checkpoint.sources.pipeline import by_prefix, open_model
+from narrowcast._checkpoint.sources.opening import by_prefix, open_model
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.scheme_names import kind_of
+from narrowcast._checkpoint.tensors.scheme_names import stored_encoding_name
 from narrowcast._checkpoint.tensors.storage import plain
 from narrowcast._checkpoint.tensors.tensor import whole
 from narrowcast._errors import CheckpointError
@@ -52,13 +52,13 @@ def _add_source(summary: dict[str, Any], prefix: str, source: Source) -> str | N
     summary["shards"] += (prefix + name for name in source.shards)
     model = Model(source, tensors)
     for name, tensor in tensors.items():
-        sums = summary["formats"].setdefault(kind_of(tensor), {"tensors": 0, "values": 0, "bytes": 0})
+        sums = summary["formats"].setdefault(stored_encoding_name(tensor), {"tensors": 0, "values": 0, "bytes": 0})
         sums["tensors"] += 1
         for totals in (sums, summary):
             totals["values"] += tensor.size
             totals["bytes"] += tensor.nbytes
         summary["tensors"][prefix + name] = {
-            "format": kind_of(tensor),
+            "format": stored_encoding_name(tensor),
             "shape": list(tensor.shape),
             "bytes": tensor.nbytes,
             "role": model.role(tensor).value,

@@ -14,7 +14,7 @@ from narrowcast._checkpoint.containers.base import Container, Entry
 from narrowcast._checkpoint.containers.reading import Array, read_header, read_whole
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER, container_by_suffix
 from narrowcast._checkpoint.containers.writing import writing
-from narrowcast._checkpoint.disk.names import PathLike, checked_path, shortened
+from narrowcast._checkpoint.disk.user_input import PathLike, checked_path, shortened
 from narrowcast._checkpoint.layouts import native
 from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.sources.source import Source, open_file

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from narrowcast._cli.output import LAYER_NUMBER, error_text, families, print_json, print_table, printable, say
+from narrowcast._cli.output import LAYER_NUMBER, error_text, group_by_glob, print_json, print_table, printable, say
 from narrowcast._errors import BackendError
 
 _MOST_SERIES = 20
@@ -37,7 +37,7 @@ def compare(a: str, b: str, json: bool, plot: Path | None) -> None:
         _print_result(result)
     if plot:
         names = [name for name, error in result["tensors"].items() if error] or list(result["tensors"])
-        title = f"{second.name} ({second.main_kind(names)}) against {first.name} ({first.main_kind(names)})"
+        title = f"{second.name} ({second.main_encoding(names)}) against {first.name} ({first.main_encoding(names)})"
         _draw(result, title, plot)
 
 
@@ -45,7 +45,7 @@ def _print_result(result: dict[str, Any]) -> None:
     errors = result["tensors"]
     differing = [name for name, error in errors.items() if error != 0 or name in result["nonfinite"]]
     rows = []
-    for glob, names in families(differing).items():
+    for glob, names in group_by_glob(differing).items():
         values = [errors[name] for name in names if errors[name] is not None]
         rows.append((glob, len(names), *(error_text(pick(values, default=None)) for pick in (min, max))))
     if rows:
@@ -58,7 +58,7 @@ def _print_result(result: dict[str, Any]) -> None:
         ("different_shapes", "Different shapes"),
     ):
         if result[key]:
-            say(f"{label}: {', '.join(families(result[key]))}")
+            say(f"{label}: {', '.join(group_by_glob(result[key]))}")
     say(f"{len(differing)} of {len(errors)} tensors differ. Relative error: {error_text(result['relative_error'])}")
 
 
@@ -71,7 +71,7 @@ def _draw(result: dict[str, Any], title: str, path: Path) -> None:
     errors = {name: error for name, error in result["tensors"].items() if error}
     figure = Figure(figsize=(11, 5), layout="constrained")
     axes = figure.subplots()
-    series = sorted(families(errors).items(), key=lambda item: (-len(item[1]), item[0]))
+    series = sorted(group_by_glob(errors).items(), key=lambda item: (-len(item[1]), item[0]))
     colours = colormaps["tab10" if len(series) <= 10 else "tab20"]
     for index, (glob, names) in enumerate(series):
         by_layer: dict[int, float] = {}

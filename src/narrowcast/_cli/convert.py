@@ -130,12 +130,12 @@ def _parse_block(text: str) -> tuple[int, int]:
 def _parse_settings(settings: tuple[str, ...]) -> dict[str, str]:
     overrides: dict[str, str] = {}
     for setting in settings:
-        glob, _, target = setting.rpartition("=")
-        if not (glob and target):
+        glob, _, encoding = setting.rpartition("=")
+        if not (glob and encoding):
             raise ValueError(f"--set must be GLOB=TARGET, such as '*.down_proj.weight=fp8_channel', not {setting!r}")
         # A glob that is given again counts from its last place.
         overrides.pop(glob, None)
-        overrides[glob] = target
+        overrides[glob] = encoding
     return overrides
 
 

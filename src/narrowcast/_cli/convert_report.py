@@ -3,14 +3,14 @@
 from collections import defaultdict
 from typing import Any
 
-from narrowcast._cli.output import complain, error_text, families, print_table, say, size_text
+from narrowcast._cli.output import complain, counted, error_text, group_by_glob, print_table, say, size_text
 
 _MOST_NAMES = 8
 
 
 def print_report(report: dict[str, Any], asked_threads: int | None) -> None:
     _print_tables(report)
-    _print_exceptions(report)
+    _print_omissions(report)
     _print_summary(report, asked_threads)
     for warning in report["warnings"]:
         complain(warning, "warning")
@@ -21,15 +21,15 @@ def _print_tables(report: dict[str, Any]) -> None:
     groups = defaultdict(list)
     for tensor in report["tensors"].values():
         groups[tensor["from"], tensor["to"], tensor["action"]].append(tensor)
-    rows = [
-        (
-            *key,
-            len(tensors),
-            *(size_text(sum(tensor[side] for tensor in tensors)) for side in ("source_bytes", "output_bytes")),
-            error_text(None if report["dry_run"] else max(tensor["relative_error"] or 0 for tensor in tensors)),
-        )
-        for key, tensors in sorted(groups.items(), key=lambda item: item[0][2] == "copy")
-    ]
+    rows = []
+    for (before, after, action), tensors in groups.items():
+        source_bytes = sum(tensor["source_bytes"] for tensor in tensors)
+        output_bytes = sum(tensor["output_bytes"] for tensor in tensors)
+        worst = None if report["dry_run"] else max(tensor["relative_error"] or 0 for tensor in tensors)
+        sizes = size_text(source_bytes), size_text(output_bytes)
+        rows.append((before, after, action, len(tensors), *sizes, error_text(worst)))
+    # What is only copied comes last.
+    rows.sort(key=lambda row: row[2] == "copy")
     print_table(("From", "To", "Action", "Tensors", "Before", "After", "Worst error"), rows, text_columns=3)
     say()
     if report["dry_run"]:
@@ -44,21 +44,21 @@ def _plan_rows(tensors: dict[str, dict[str, Any]]) -> list[tuple[str, str, str, 
     return sorted(
         (glob, *outcome, len(members))
         for outcome, names in outcomes.items()
-        for glob, members in families(names).items()
+        for glob, members in group_by_glob(names).items()
     )
 
 
-def _print_exceptions(report: dict[str, Any]) -> None:
+def _print_omissions(report: dict[str, Any]) -> None:
     by_reason = defaultdict(list)
     for name, reason in report["left_wide"].items():
         by_reason[reason].append(name)
     if by_reason:
-        say("Left wide:")
+        say("Not quantized:")
     for reason, names in by_reason.items():
         count = f" ({len(names)} tensors)" if len(names) > 1 else ""
-        say(f"  {_listed(list(families(names)), 3)}{count}: {reason}")
+        say(f"  {_listed(list(group_by_glob(names)), 3)}{count}: {reason}")
     if names := report["moved_together"]:
-        say(f"Moved together with the layers that the runtime fuses them with: {_listed(list(families(names)))}")
+        say(f"Moved together with the layers that the runtime fuses them with: {_listed(list(group_by_glob(names)))}")
     if names := report["left_out_files"]:
         say(f"Not copied: {_listed(names)}")
 
@@ -83,7 +83,7 @@ def _print_summary(report: dict[str, Any], asked_threads: int | None) -> None:
         details = [f"{size_text(report['source_bytes'] / report['seconds'])}/s"]
     if threads := report["threads"]:
         fewer = f" of the {asked_threads} asked for" if asked_threads and threads < asked_threads else ""
-        details.append(f"{threads} thread{'s' * (threads > 1)}{fewer}")
+        details.append(counted(threads, "thread") + fewer)
     rule = f" with the {report['rule']} rule" if report["rule"] else ""
     error = error_text(report["relative_error"])
     say(f"Relative error {error}{rule}, in {report['seconds']:.1f} s ({', '.join(details)})")

@@ -8,6 +8,7 @@ import numpy as np
 from narrowcast._cli.output import print_table, say
 from narrowcast._spec.formats import (
     ALIASES,
+    E8M0,
     FORMATS,
     FloatFormat,
     Format,
@@ -22,9 +23,9 @@ from narrowcast._spec.schemes import Scheme
 @click.argument("name", required=False)
 def formats(name: str | None) -> None:
     """List the formats and schemes, one scheme, or one format's codes."""
-    from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES
+    from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES
 
-    if name and (scheme := TARGET_SCHEMES.get(name.lower())):
+    if name and (scheme := CHECKPOINT_SCHEMES.get(name.lower())):
         _print_schemes({name.lower(): scheme})
         return
     chosen = list(FORMATS.values()) if name is None else [get_format(name)]
@@ -32,22 +33,32 @@ def formats(name: str | None) -> None:
     print_table(headings, map(_limits, chosen), text_columns=3)
     if name is None:
         say()
-        _print_schemes(TARGET_SCHEMES)
+        _print_schemes(CHECKPOINT_SCHEMES)
     elif is_narrow(chosen[0]):
         say()
         _print_codes(chosen[0])
 
 
 def _limits(format: Format) -> tuple[object, ...]:
-    specials, *fields = (
-        (format.specials, format.exponent_bits, format.mantissa_bits, format.bias)
-        if isinstance(format, FloatFormat)
-        else ("nan", 8, 0, 127)
-        if format.min > 0
-        else ("", "", "", "")
-    )
+    specials, *fields = _fields(format)
     limits = (f"{value:.6g}" for value in (least_positive(format), format.min, format.max))
     return format.name, ", ".join(ALIASES[format.name]), specials, format.bits, *fields, *limits
+
+
+def _fields(format: Format) -> tuple[object, ...]:
+    """The specials, the exponent bits, the mantissa bits and the bias. Integers have none."""
+    if isinstance(format, FloatFormat):
+        return format.specials, format.exponent_bits, format.mantissa_bits, format.bias
+    if format == E8M0:
+        return "nan", 8, 0, 127
+    return "", "", "", ""
+
+
+def _block_text(scheme: Scheme) -> str:
+    if scheme.block is None:
+        return "tensor"
+    rows, columns = scheme.block
+    return "row" if scheme.block == (1, -1) else f"{rows}x{columns}"
 
 
 def _print_schemes(schemes: Mapping[str, Scheme]) -> None:
@@ -57,8 +68,8 @@ def _print_schemes(schemes: Mapping[str, Scheme]) -> None:
         (
             name,
             scheme.element.name,
-            {None: "tensor", (1, -1): "row"}.get(scheme.block) or "x".join(map(str, scheme.block or ())),
-            scheme.scale.name + " x float32" * scheme.two_level,
+            _block_text(scheme),
+            f"{scheme.scale.name} x float32" if scheme.two_level else scheme.scale.name,
             ", ".join(layouts_for(scheme)),
         )
         for name, scheme in schemes.items()

@@ -1,12 +1,13 @@
 """narrowcast inspect."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from narrowcast._cli.options import source_options
-from narrowcast._cli.output import complain, families, print_json, print_table, say, size_text
+from narrowcast._cli.output import complain, counted, group_by_glob, print_json, print_table, say, size_text
 
 
 @click.command()
@@ -38,21 +39,21 @@ def _print_summary(summary: dict[str, Any]) -> None:
     rows = [
         (glob, *kind, len(members), size_text(sum(summary["tensors"][name]["bytes"] for name in members)))
         for kind, names in kinds.items()
-        for glob, members in families(names).items()
+        for glob, members in group_by_glob(names).items()
     ]
     print_table(("Tensors", "Role", "Format", "Shape", "Count", "Size"), sorted(rows), text_columns=4)
     say()
-    print_table(
-        ("Format", "Tensors", "Values", "Size", "Bits per value"),
-        (
-            (name, sums["tensors"], f"{values:,}", size_text(sums["bytes"]), f"{8 * sums['bytes'] / (values or 1):.2f}")
-            for name, sums in summary["formats"].items()
-            for values in [sums["values"]]
-        ),
-    )
+    print_table(("Format", "Tensors", "Values", "Size", "Bits per value"), _format_rows(summary["formats"]))
     say()
-    say(f"Layout: {summary['layout'] or ('unknown' if summary['faults'] else 'plain, with no scales')}")
-    count = len(summary["shards"])
-    say(f"Size: {summary['values']:,} values, {size_text(summary['bytes'])} in {count} file{'s' * (count != 1)}")
+    no_layout = "unknown" if summary["faults"] else "plain, with no scales"
+    say(f"Layout: {summary['layout'] or no_layout}")
+    files = counted(len(summary["shards"]), "file")
+    say(f"Size: {summary['values']:,} values, {size_text(summary['bytes'])} in {files}")
     if not summary["faults"]:
         say("Faults: none in the headers, the index or the config")
+
+
+def _format_rows(formats: dict[str, dict[str, int]]) -> Iterator[tuple[object, ...]]:
+    for name, sums in formats.items():
+        bits_per_value = 8 * sums["bytes"] / (sums["values"] or 1)
+        yield name, sums["tensors"], f"{sums['values']:,}", size_text(sums["bytes"]), f"{bits_per_value:.2f}"

@@ -40,6 +40,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, te
         say("  ".join(padded).rstrip())
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def size_text(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.95:
@@ -54,7 +58,7 @@ def error_text(error: float | None) -> str:
     return f"{error:.1e}" if 0 < error < 0.0001 else f"{error:.4f}"
 
 
-def families(names: Iterable[str]) -> dict[str, list[str]]:
+def group_by_glob(names: Iterable[str]) -> dict[str, list[str]]:
     """Names grouped under a glob that stands for their layer and expert numbers. A lone name stands for itself."""
     groups: dict[str, list[str]] = {}
     for name in names:

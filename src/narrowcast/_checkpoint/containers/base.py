@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 import numpy as np
 
 from narrowcast._arrays.tagged import tagged_dtype
-from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.disk.stamps import Stamp
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.formats import FORMATS, Format, IntFormat
 

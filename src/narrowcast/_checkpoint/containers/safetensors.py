@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, ClassVar
 from narrowcast._checkpoint.containers import safetensors_json
 from narrowcast._checkpoint.containers.base import MOST_VALUES_IN_ENTRY, Container, Entry, Header, NewFile, are_counts
 from narrowcast._checkpoint.containers.safetensors_json import LimitError
-from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.disk.stamps import Stamp
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.numbers import round_up
 

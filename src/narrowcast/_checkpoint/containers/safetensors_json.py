@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from narrowcast._checkpoint.disk.names import shortened
+from narrowcast._checkpoint.disk.user_input import shortened
 
 LONGEST_NAME = 4096
 MOST_TENSORS = 500_000

@@ -51,7 +51,7 @@ UNREADABLE_SUFFIXES = tuple(suffix for file_type in _FILE_TYPES for suffix in fi
 
 
 def unreadable_message(path: str, start: bytes | None = None) -> str | None:
-    """What to tell the user of a file that cannot be read, if its name or its first bytes show its file_type."""
+    """What to tell the user of a file that cannot be read, if its name or its first bytes show its type."""
     for file_type in _FILE_TYPES:
         if file_type.signature and start is not None:
             matches = bool(re.match(file_type.signature, start, re.DOTALL))

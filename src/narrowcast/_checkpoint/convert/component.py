@@ -71,7 +71,10 @@ class Component:
         """Of tensors that are alike, one for each combination of globs that they match, with its fused neighbours."""
         chosen: set[str] = set()
         for group in self._alike:
-            one_of_each = {tuple(tensor.name in match for match in matches): tensor.name for tensor in group}
-            chosen.update(one_of_each.values())
+            by_globs_matched = {}
+            for tensor in group:
+                globs_matched = tuple(tensor.name in match for match in matches)
+                by_globs_matched[globs_matched] = tensor.name
+            chosen.update(by_globs_matched.values())
         keys = {self.fusion.key(name) for name in chosen}
         return [tensor for tensor in self.tensors if self.fusion.key(tensor.name) in keys]

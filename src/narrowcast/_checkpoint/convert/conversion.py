@@ -10,14 +10,14 @@ from typing import Any
 
 from narrowcast._checkpoint.containers.table import container_by_suffix
 from narrowcast._checkpoint.convert.job import Job, plan_job
-from narrowcast._checkpoint.convert.report import Run, make_report
+from narrowcast._checkpoint.convert.report import WriteResult, make_report
 from narrowcast._checkpoint.convert.request import parse_request
 from narrowcast._checkpoint.convert.shard import Task, TaskResult
 from narrowcast._checkpoint.destination.checks import check_apart, destination_path
 from narrowcast._checkpoint.destination.staging import Staging
-from narrowcast._checkpoint.disk.names import PathLike
 from narrowcast._checkpoint.disk.stamps import check_unchanged
-from narrowcast._checkpoint.sources.pipeline import open_model
+from narrowcast._checkpoint.disk.user_input import PathLike
+from narrowcast._checkpoint.sources.opening import open_model
 from narrowcast._checkpoint.sources.side_files import CARD_FILE
 from narrowcast._checkpoint.tensors.difference import Difference
 from narrowcast._errors import CheckpointError
@@ -54,7 +54,7 @@ def convert(
     a .safetensors file if `src` is one, and changes only when the output is complete. A rerun after a failure reuses
     the shards that were finished.
 
-    `runtime` picks the layout, the activations and the layers that stay wide, and refuses what it would not load.
+    `runtime` picks the layout, the activations and the layers to quantize, and refuses what it would not load.
 
     `only` replaces the default choice of tensors. `overrides` gives tensors another scheme, a wide format or "keep",
     and its last match wins. `skip` beats both. Each takes globs for whole names.
@@ -91,17 +91,24 @@ def convert(
     if dry_run:
         return make_report(job, destination, None, time.perf_counter() - started)
 
-    tasks = [
-        (plan.component.prefix, Task(shard, staging.shards / (shard.fingerprint() + shard.container.suffix), threads))
-        for plan in job.plans
-        for shard in plan.shards
-    ]
-    size = sum(task.shard.source_bytes for _, task in tasks)
-    places = {task.path: staging.output if job.is_lone_file else staging.output / task.shard.name for _, task in tasks}
+    tasks: list[tuple[str, Task]] = []
+    output_paths: dict[Path, Path] = {}
+    for plan in job.plans:
+        for shard in plan.shards:
+            # A shard is written under its fingerprint, by which a rerun finds it, and gets its own name at the end.
+            path = staging.shards / (shard.fingerprint() + shard.container.suffix)
+            tasks.append((plan.component.prefix, Task(shard, path, threads)))
+            output_paths[path] = staging.output if job.is_lone_file else staging.output / shard.name
+    source_bytes = sum(task.shard.source_bytes for _, task in tasks)
+
+    def advance(done: float) -> None:
+        if progress:
+            progress(done, source_bytes)
+
     try:
-        with staging.opened(places):
-            run = _run(tasks, executor, lambda done: progress(done, size) if progress else None)
-            _assemble(job, places, staging.output)
+        with staging.opened(output_paths):
+            result = _write_shards(tasks, executor, advance)
+            _assemble(job, output_paths, staging.output)
             check_unchanged(stamps)
             staging.publish()
     except OSError as error:
@@ -109,10 +116,12 @@ def convert(
         if error.errno and not error.filename:
             error.filename = str(destination)
         raise
-    return make_report(job, destination, run, time.perf_counter() - started)
+    return make_report(job, destination, result, time.perf_counter() - started)
 
 
-def _run(tasks: list[tuple[str, Task]], executor: Executor | None, advance: Callable[[float], None]) -> Run:
+def _write_shards(
+    tasks: list[tuple[str, Task]], executor: Executor | None, advance: Callable[[float], None]
+) -> WriteResult:
     """Write the shards that no earlier run has finished. Each task comes with the prefix of its tensors' names."""
     differences: dict[str, Difference] = {}
     threads: list[int] = []
@@ -147,10 +156,12 @@ def _run(tasks: list[tuple[str, Task]], executor: Executor | None, advance: Call
         finally:
             for future in futures:
                 future.cancel()
-    return Run(differences, len(tasks) - len(pending), max(threads, default=None))
+    return WriteResult(differences, len(tasks) - len(pending), max(threads, default=None))
 
 
-def _assemble(job: Job, places: dict[Path, Path], output: Path) -> None:
+def _assemble(job: Job, output_paths: dict[Path, Path], output: Path) -> None:
+    """Fill the staged `output` with the side files, the JSON documents, the model card and the finished shards."""
+
     def with_folder(path: Path) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -164,5 +175,5 @@ def _assemble(job: Job, places: dict[Path, Path], output: Path) -> None:
             file.write("\n")
     if not job.is_lone_file:
         (output / CARD_FILE).write_bytes(job.card())
-    for shard, place in places.items():
-        shard.rename(with_folder(place))
+    for shard, output_path in output_paths.items():
+        shard.rename(with_folder(output_path))

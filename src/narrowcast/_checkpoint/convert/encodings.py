@@ -4,24 +4,25 @@ from typing import TypeAlias
 
 from narrowcast._checkpoint.containers.table import container_names, storable_formats
 from narrowcast._checkpoint.layouts.table import WRITABLE
-from narrowcast._checkpoint.tensors.scheme_names import TARGET_SCHEMES, describe, family_of
-from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES, describe, family_of
+from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._spec.formats import ALIASES, Format, FormatLike, built_in_name, get_format
 from narrowcast._spec.schemes import Scheme, get_scheme
 
-Target: TypeAlias = Format | Scheme
+Encoding: TypeAlias = Format | Scheme
+"""How a tensor's values are stored. The command line, its messages and the report call this the target."""
 
-KINDS = {"fp8": "fp8_channel", "fp4": "nvfp4", "int4": "int4_group"}
+SCHEME_KINDS = {"fp8": "fp8_channel", "fp4": "nvfp4", "int4": "int4_group"}
 """The kinds of scheme that `--for` settles, and the scheme to recommend without it."""
 
 
-def parse_target(to: Scheme | FormatLike) -> Target:
-    if isinstance(to, str) and to.lower() in KINDS:
+def parse_encoding(to: Scheme | FormatLike) -> Encoding:
+    if isinstance(to, str) and to.lower() in SCHEME_KINDS:
         raise ValueError(
             f"{container_names()} has no dtype for {to.lower()}, which names a kind of scheme: "
-            f"use one such as {KINDS[to.lower()]}, or add --for RUNTIME to have one chosen"
+            f"use one such as {SCHEME_KINDS[to.lower()]}, or add --for RUNTIME to have one chosen"
         )
-    scheme = TARGET_SCHEMES.get(to.lower()) if isinstance(to, str) else to
+    scheme = CHECKPOINT_SCHEMES.get(to.lower()) if isinstance(to, str) else to
     return get_scheme(scheme) if isinstance(scheme, Scheme) else _storable_format(to)
 
 
@@ -32,22 +33,22 @@ def with_block(scheme: Scheme, block: tuple[int, int] | None) -> Scheme:
     return scheme_with(scheme, block=checked)
 
 
-def name_of(target: Target) -> str:
-    return describe(target.element, target) if isinstance(target, Scheme) else target.name
+def encoding_name(encoding: Encoding) -> str:
+    return describe(encoding.element, encoding) if isinstance(encoding, Scheme) else encoding.name
 
 
-def name_and_block(target: Target) -> tuple[str, tuple[int, int] | None]:
-    """The `to` and `block` that ask for a target, as far as it has a name."""
-    if isinstance(target, Format):
-        return _short_name(target), None
-    family = family_of(target)
-    if name_of(target) in TARGET_SCHEMES or family not in TARGET_SCHEMES:
-        return name_of(target), None
-    return family, target.block
+def name_and_block(encoding: Encoding) -> tuple[str, tuple[int, int] | None]:
+    """The `to` and `block` that ask for an encoding, as far as it has a name."""
+    if isinstance(encoding, Format):
+        return _short_name(encoding), None
+    family = family_of(encoding)
+    if encoding_name(encoding) in CHECKPOINT_SCHEMES or family not in CHECKPOINT_SCHEMES:
+        return encoding_name(encoding), None
+    return family, encoding.block
 
 
-def target_options(target: Target) -> list[str]:
-    name, block = name_and_block(target)
+def encoding_options(encoding: Encoding) -> list[str]:
+    name, block = name_and_block(encoding)
     return ["--to", name, *(["--block", f"{block[0]}x{block[1]}"] if block else [])]
 
 
@@ -70,7 +71,7 @@ def _storable_format(to: FormatLike) -> Format:
         format = get_format(to)
     except ValueError:
         raise ValueError(
-            f"unknown target {to!r}; the schemes are {', '.join(TARGET_SCHEMES)}; the formats are {names}"
+            f"unknown target {to!r}; the schemes are {', '.join(CHECKPOINT_SCHEMES)}; the formats are {names}"
         ) from None
     if format not in storable:
         raise ValueError(
@@ -82,6 +83,6 @@ def _storable_format(to: FormatLike) -> Format:
 
 def suitable_scheme(format: Format) -> str:
     """The scheme to suggest in place of a plain cast to a narrow format."""
-    preferred = ("nvfp4", "fp8_channel", "fp8_channel_fnuz", *TARGET_SCHEMES)
+    preferred = ("nvfp4", "fp8_channel", "fp8_channel_fnuz", *CHECKPOINT_SCHEMES)
     fallback = "fp8_channel" if format.bits > 4 else "int4_group"
-    return next((name for name in preferred if TARGET_SCHEMES[name].element == format), fallback)
+    return next((name for name in preferred if CHECKPOINT_SCHEMES[name].element == format), fallback)

@@ -7,20 +7,21 @@ from typing import Any
 
 from narrowcast._checkpoint.containers.base import Container
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER
-from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unloadable, working_options
-from narrowcast._checkpoint.convert.assignment import Choice, choose
+from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unloadable
+from narrowcast._checkpoint.convert.assignment import Assignment, assign
 from narrowcast._checkpoint.convert.component import Component
-from narrowcast._checkpoint.convert.encodings import Target, name_and_block, name_of
+from narrowcast._checkpoint.convert.encodings import Encoding, encoding_name, name_and_block
 from narrowcast._checkpoint.convert.model_card import CardFacts, model_card, provenance
 from narrowcast._checkpoint.convert.plan import Plan, make_plan
-from narrowcast._checkpoint.convert.recipes import best_recipe
 from narrowcast._checkpoint.convert.request import Request, override_name
-from narrowcast._checkpoint.convert.selection import is_wide_format
+from narrowcast._checkpoint.convert.tensor_selection import is_wide_format
+from narrowcast._checkpoint.convert.trials import best_recipe, working_options
 from narrowcast._checkpoint.disk.stamps import Stamp, stamp
 from narrowcast._checkpoint.models.model import ModelKind
-from narrowcast._checkpoint.runtimes.records import Answer
+from narrowcast._checkpoint.runtimes.records import Verdict
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
-from narrowcast._checkpoint.sources.pipeline import Pipeline, by_prefix
+from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
+from narrowcast._checkpoint.sources.opening import by_prefix
 from narrowcast._checkpoint.sources.side_files import CARD_FILE, PROVENANCE_FILE
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._errors import CheckpointError
@@ -31,29 +32,31 @@ _CARD_PLACEHOLDER = "THIS_MODEL"
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that a conversion will write. It has a `Plan` for each model of the source."""
+
     source: Source | Pipeline
     request: Request
     plans: list[Plan]
-    verdicts: dict[str, Answer]
+    verdicts: dict[str, Verdict]
     copied_files: list[str]
     left_out_files: list[str]
     is_lone_file: bool
 
     @property
-    def target(self) -> Target:
+    def encoding(self) -> Encoding:
         """What `--to` turned out to mean."""
-        return next(plan for plan in self.plans if plan.choice.converted).choice.recipe.target
+        return next(plan for plan in self.plans if plan.assignment.converted).assignment.recipe.encoding
 
     @property
     def layout(self) -> str | None:
-        return next(filter(None, (plan.choice.outcome.layout for plan in self.plans)), None)
+        return next(filter(None, (plan.assignment.outcome.layout for plan in self.plans)), None)
 
     def load_lines(self, path: str) -> dict[str, str]:
         """A line that loads the output, for each runtime that does, or that serves such models and may."""
         possible = [runtime for name, runtime in RUNTIMES.items() if self.verdicts[name].loads is not False]
         if isinstance(self.source, Pipeline):
             return {runtime.name: runtime.pipeline_line(path) for runtime in possible if runtime.pipeline_line}
-        outcome = self.plans[0].choice.outcome
+        outcome = self.plans[0].assignment.outcome
         return {
             runtime.name: runtime.load_line(outcome, path)
             for runtime in possible
@@ -70,7 +73,7 @@ class Job:
 
     def _options(self) -> dict[str, Any]:
         """Those that decide the output's bytes, under the names that `nc.convert` gives them."""
-        request, (name, block) = self.request, name_and_block(self.target)
+        request, (name, block) = self.request, name_and_block(self.encoding)
         return {
             "to": name,
             "block": block,
@@ -85,16 +88,18 @@ class Job:
 
     def card(self) -> bytes:
         origin = self.source.origin
-        words = ["narrowcast", "convert", origin.name, _CARD_PLACEHOLDER, *self.request.options(self.target)]
+        words = ["narrowcast", "convert", origin.name, _CARD_PLACEHOLDER, *self.request.options(self.encoding)]
         for option in ("revision", "subfolder", "variant"):
-            if (value := getattr(origin, option)) and (origin.model_id or option != "revision"):
+            value = getattr(origin, option)
+            # A local source takes no --revision.
+            if value and (origin.model_id or option != "revision"):
                 words += [f"--{option}", value]
         lines = self.load_lines(_CARD_PLACEHOLDER)
-        schemes: list[Target] = [group.scheme for plan in self.plans for group in plan.choice.outcome.groups]
+        schemes: list[Encoding] = [group.scheme for plan in self.plans for group in plan.assignment.outcome.groups]
         facts = CardFacts(
-            list(dict.fromkeys(map(name_of, schemes or [self.target]))),
+            list(dict.fromkeys(map(encoding_name, schemes or [self.encoding]))),
             self.layout,
-            is_quantized=bool(self.layout) or not is_wide_format(self.target),
+            is_quantized=bool(self.layout) or not is_wide_format(self.encoding),
             command=shlex.join(words),
             load_lines={RUNTIMES[name].title: line for name, line in lines.items() if self.verdicts[name].loads},
         )
@@ -122,33 +127,40 @@ def plan_job(source: Source | Pipeline, request: Request, file_container: Contai
     """`file_container` is that of a DST that is one file, and None for a folder."""
     to_file = file_container is not None
     components = [Component(prefix, model) for prefix, model in by_prefix(source).items()]
-    if any(component.model.kind == ModelKind.ADAPTER for component in components) and request.schemes(
-        request.targets[0]
-    ):
+    is_adapter = any(component.model.kind == ModelKind.ADAPTER for component in components)
+    if is_adapter and request.schemes(request.encodings[0]):
         raise CheckpointError(
             f"{source.path} is an adapter, whose loaders would take scaled codes for values: "
-            "merge it into its base model and convert that, or use a wide target such as bf16"
+            "merge it into its base model and convert that, or use a wide format such as bf16"
         )
-    choices = [choose(part, part.tensors, best_recipe(part, request), to_file=to_file) for part in components]
-    if not any(choice.converted for choice in choices):
+    assignments = [
+        assign(component, component.tensors, best_recipe(component, request), to_file=to_file)
+        for component in components
+    ]
+    if not any(assignment.converted for assignment in assignments):
         options = request.runtime and working_options(request.runtime, request, components)
         advice = f"; use {options}" if options else ""
-        raise CheckpointError(f"{source.path} has nothing to convert: {_why_nothing(request, choices)}{advice}")
-    refuse_unloadable(request, components, choices)
-    verdicts = {name: explained_verdict(runtime, request, components, choices) for name, runtime in RUNTIMES.items()}
+        raise CheckpointError(f"{source.path} has nothing to convert: {_why_nothing(request, assignments)}{advice}")
+    refuse_unloadable(request, components, assignments)
+    verdicts = {
+        name: explained_verdict(runtime, request, components, assignments) for name, runtime in RUNTIMES.items()
+    }
     copied, left_out = ([], []) if to_file else source.other_files()
     container = file_container or DEFAULT_CONTAINER
-    plans = [make_plan(component, choice, container) for component, choice in zip(components, choices, strict=True)]
+    plans = [
+        make_plan(component, assignment, container)
+        for component, assignment in zip(components, assignments, strict=True)
+    ]
     return Job(source, request, plans, verdicts, copied, left_out, to_file)
 
 
-def _why_nothing(request: Request, choices: list[Choice]) -> str:
-    if reasons := [pair for choice in choices for pair in choice.left_wide.items()]:
+def _why_nothing(request: Request, assignments: list[Assignment]) -> str:
+    if reasons := [pair for assignment in assignments for pair in assignment.not_quantized.items()]:
         ((commonest, _),) = Counter(reason for _, reason in reasons).most_common(1)
         name, reason = next(pair for pair in reasons if pair[1] == commonest)
-        return f"all {len(reasons)} chosen tensors must stay wide; for {name}, {reason}"
+        return f"none of the {len(reasons)} chosen tensors can be quantized; for {name}, {reason}"
     if request.globs:
         return "--only, --set and --skip leave no float tensor (a glob must match a whole name)"
-    if is_wide_format(request.targets[0]):
+    if is_wide_format(request.encodings[0]):
         return "it holds no float tensor"
     return "no tensor looks like a linear layer's weight or like experts; choose some with --only"

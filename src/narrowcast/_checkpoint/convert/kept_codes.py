@@ -3,7 +3,7 @@
 import numpy as np
 
 from narrowcast._api.elements import decode, encode
-from narrowcast._checkpoint.tensors.schemes import part_names
+from narrowcast._checkpoint.tensors.shared_schemes import part_names
 from narrowcast._checkpoint.tensors.storage import Storage, to_float32
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._checkpoint.tensors.windows import MOST_VALUES, areas, windows
@@ -20,36 +20,47 @@ def has_same_codes(source: Tensor, scheme: Scheme) -> bool:
     return origin.format == scheme.element or (origin.format, scheme.element) == (E4M3, E4M3FNUZ)
 
 
-def kept_scale_format(source: Tensor, target: Tensor, scheme: Scheme) -> Format | None:
-    """For a source that `has_same_codes`: the format that holds its scales exactly, if its blocks are the target's."""
+def kept_scale_format(source: Tensor, output: Tensor, scheme: Scheme) -> Format | None:
+    """For a source that `has_same_codes`: the format that holds its scales exactly, if its blocks are the output's."""
     origin = source.pieces[0]
     assert origin.scheme
-    if not _blocks_agree(source, target):
+    if not _blocks_agree(source, output):
         return None
-    doubles = origin.format != scheme.element
     scale = origin.scheme.scale
+    # From E4M3 to FNUZ, each code means half as much.
+    scales_double = origin.format != scheme.element
     if is_standard_float(scheme.scale):
-        # Twice a float16 scale may overflow.
-        return scale if is_standard_float(scale) and not (doubles and scale == FLOAT16) else FLOAT32
-    if scale == scheme.scale and not doubles:
+        may_overflow = scales_double and scale == FLOAT16
+        return scale if is_standard_float(scale) and not may_overflow else FLOAT32
+    if scales_double:
+        return None
+    if scale == scheme.scale:
         return scale
-    return E8M0 if scheme.scale == E8M0 and all(map(_has_power_scales, source.pieces)) and not doubles else None
+    if scheme.scale == E8M0 and all(map(_has_power_scales, source.pieces)):
+        return E8M0
+    return None
 
 
-def _blocks_agree(source: Tensor, target: Tensor) -> bool:
-    origin, piece = source.pieces[0], target.pieces[0]
+def _blocks_agree(source: Tensor, output: Tensor) -> bool:
+    """Whether each block of the output lies under just one of the source's scales."""
+    origin, piece = source.pieces[0], output.pieces[0]
     assert origin.scheme and piece.scheme
-    flipped = source.transposed != target.transposed
-    if flipped and (origin.scheme.element.bits != 8 or len(source.pieces) > 1):
-        return False
-    rows, columns = origin.sides[::-1] if flipped else origin.sides
-    source_height, height = origin.grid[2 if flipped else 1], piece.grid.rows
+    rows, columns = origin.sides
+    source_height, height = origin.grid.rows, piece.grid.rows
+    if source.transposed != output.transposed:
+        # Packed codes cannot be transposed as bytes.
+        if origin.scheme.element.bits != 8 or len(source.pieces) > 1:
+            return False
+        rows, columns, source_height = columns, rows, origin.grid.columns
     if origin.scheme.block is None and piece.scheme.block is None:
+        # A matrix that is cut into pieces gives its one scale to each. Joined pieces would need several.
         return source_height >= height
-    return (rows, columns) == piece.sides and (source_height == height or min(source_height, height) % rows == 0)
+    is_cut_between_blocks = source_height == height or min(source_height, height) % rows == 0
+    return (rows, columns) == piece.sides and is_cut_between_blocks
 
 
 def _has_power_scales(storage: Storage) -> bool:
+    """Whether every scale is a power of two that E8M0 holds. This reads the scales."""
     assert storage.scheme
     (part,) = (part for part in parts_of(storage.scheme) if part.name == "scales")
     for area in areas(storage.grid):

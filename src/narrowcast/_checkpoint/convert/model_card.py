@@ -43,7 +43,7 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc, unused-ignore]
 
 @dataclass(frozen=True)
 class CardFacts:
-    targets: Sequence[str]
+    encodings: Sequence[str]
     """The schemes that the output has, or its one format."""
     layout: str | None
     is_quantized: bool
@@ -79,9 +79,9 @@ def model_card(source_card: bytes | None, origin: Origin, facts: CardFacts) -> b
     _update(metadata, origin, facts)
     front_matter = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
     text = _OUR_SECTION.sub("", text).strip("\n")
-    parts = [f"---\n{front_matter}---", _section(origin, facts), text]
+    sections = [f"---\n{front_matter}---", _section(origin, facts), text]
     # A local source's name may hold bytes that are no text.
-    return ("\n\n".join(filter(None, parts)) + "\n").encode(errors="backslashreplace")
+    return ("\n\n".join(filter(None, sections)) + "\n").encode(errors="backslashreplace")
 
 
 def _split(card: str) -> tuple[dict[str, Any], str]:
@@ -101,6 +101,7 @@ def _parsed(front_matter: str) -> dict[str, Any] | None:
     try:
         metadata = yaml.load(front_matter, _Loader) or {}
         # What is nested too deeply to write again counts as unreadable too.
+        # The extra lists are a margin, since the real dump is made at another depth of the stack.
         yaml.safe_dump([[[[metadata]]]])
     except Exception:  # Besides its own errors, PyYAML lets out whatever a bad value causes in Python.
         return None
@@ -123,7 +124,7 @@ def _update(metadata: dict[str, Any], origin: Origin, facts: CardFacts) -> None:
         old_tags = [old_tags]
     tags = [tag for tag in old_tags if not _is_stale_tag(tag)]
     # Only tags that a later conversion knows to remove: `deepseek` and `gpt-oss` name models as well as layouts.
-    ours = ["quantized", *facts.targets, facts.layout] if facts.is_quantized else []
+    ours = ["quantized", *facts.encodings, facts.layout] if facts.is_quantized else []
     metadata["tags"] = tags + list(dict.fromkeys(filter(_is_quantization_tag, [*ours, "narrowcast"])))
 
 
@@ -141,11 +142,11 @@ def _section(origin: Origin, facts: CardFacts) -> str:
     if given := [f"{label} {_code(value)}" for label, value in details.items() if value]:
         source += f" ({', '.join(given)})"
     layout = f", in the {_code(facts.layout)} layout," if facts.layout else ""
-    targets = " and ".join(map(_code, facts.targets))
+    encodings = " and ".join(map(_code, facts.encodings))
     verb = "quantized" if facts.is_quantized else "converted"
     paragraphs = [
         "## Quantization" if facts.is_quantized else "## Conversion",
-        f"This is {source}, {verb} to {targets}{layout} by narrowcast {__version__}:",
+        f"This is {source}, {verb} to {encodings}{layout} by narrowcast {__version__}:",
         _fenced(facts.command),
     ]
     for runtime, line in facts.load_lines.items():

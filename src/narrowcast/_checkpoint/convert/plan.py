@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Container
-from narrowcast._checkpoint.convert.assignment import Choice
+from narrowcast._checkpoint.convert.assignment import Assignment
 from narrowcast._checkpoint.convert.carried_scales import carried_scales
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.shard import Shard
@@ -27,9 +27,9 @@ from narrowcast._spec.formats import Format, is_standard_float
 @dataclass(frozen=True)
 class Plan:
     component: Component
-    choice: Choice
+    assignment: Assignment
     transfers: list[Transfer]
-    """Those of the choice, and those of the scales for activations."""
+    """Those of the assignment, and those of the scales for activations."""
     shards: list[Shard]
     documents: dict[str, Any]
     """The JSON files to write. These names, and the shards', are paths within DST."""
@@ -37,16 +37,16 @@ class Plan:
     """The config's dtype, if it changes."""
 
 
-def make_plan(component: Component, choice: Choice, container: Container) -> Plan:
-    source, outcome = component.source, choice.outcome
-    layout = choice.recipe.layout if outcome.groups else None
-    transfers, quantization = choice.transfers, None
+def make_plan(component: Component, assignment: Assignment, container: Container) -> Plan:
+    source, outcome = component.source, assignment.outcome
+    layout = assignment.recipe.layout if outcome.groups else None
+    transfers, quantization = assignment.transfers, None
     if layout:
-        quantization = _quantization(choice, layout)
+        quantization = _quantization(assignment, layout)
         scales = carried_scales(component.checkpoint, layout, outcome.groups, has_attention=bool(outcome.attention))
         transfers = [*transfers, *scales]
     shards = _shards(component, container, transfers, layout, quantization if outcome.is_lone_file else None)
-    new_format = None if outcome.is_lone_file else _new_format(choice, layout)
+    new_format = None if outcome.is_lone_file else _new_format(assignment, layout)
     documents = {}
     if not outcome.is_lone_file:
         if source.config is not None or quantization:
@@ -55,23 +55,23 @@ def make_plan(component: Component, choice: Choice, container: Container) -> Pla
             index_name = source.output_name(source.index_name) if source.index_name else _stem(component) + INDEX_SUFFIX
             documents[index_name] = _index(shards, component.prefix)
     documents = {component.prefix + name: document for name, document in documents.items()}
-    return Plan(component, choice, transfers, shards, documents, new_format)
+    return Plan(component, assignment, transfers, shards, documents, new_format)
 
 
-def _quantization(choice: Choice, layout: WritableLayout) -> dict[str, Any]:
-    quantization = {"quant_method": layout.quant_method, **layout.config(choice.outcome)}
-    if sets_dequantize(choice):
+def _quantization(assignment: Assignment, layout: WritableLayout) -> dict[str, Any]:
+    quantization = {"quant_method": layout.quant_method, **layout.config(assignment.outcome)}
+    if sets_dequantize(assignment):
         quantization["dequantize"] = True
     return quantization
 
 
-def sets_dequantize(choice: Choice) -> bool:
+def sets_dequantize(assignment: Assignment) -> bool:
     """Whether the config itself tells transformers to decode while loading.
 
     Then pipelines, sentence-transformers and diffusers can load the model too, with no argument passed through them.
     """
-    runtime = choice.recipe.request.runtime
-    return not (runtime and runtime.is_engine) and needs_dequantize(choice.outcome)
+    runtime = assignment.recipe.request.runtime
+    return not (runtime and runtime.is_engine) and needs_dequantize(assignment.outcome)
 
 
 def _stem(component: Component) -> str:
@@ -88,7 +88,10 @@ def _shards(
     layout: WritableLayout | None,
     embedded: dict[str, Any] | None,
 ) -> list[Shard]:
-    """One for each source shard that holds any tensor's data. Scales follow their weight."""
+    """One for each source shard that holds any tensor's data. Scales follow their weight.
+
+    `embedded` is the quantization_config of a lone file, which goes into its metadata.
+    """
     source, by_path = component.source, defaultdict(list)
     for transfer in transfers:
         by_path[transfer.source.pieces[0].data.path].append(transfer)
@@ -99,10 +102,11 @@ def _shards(
         if source.path.is_file():
             name = _stem(component) + container.suffix
         elif len(headers) < len(source.shards) and all(map(SHARD_NUMBERS.search, headers)):
+            # Some shards held only scales, and are gone, so the rest are numbered again.
             name = SHARD_NUMBERS.sub(f"-{number:05}-of-{len(headers):05}", name)
         metadata = {**container.default_metadata, **without_markers(header.metadata)}
         if layout:
-            scaled = [transfer.target for transfer in by_path[header.path] if transfer.target.scheme]
+            scaled = [transfer.output for transfer in by_path[header.path] if transfer.output.scheme]
             metadata |= origins_metadata(scaled)
             metadata |= layout.metadata([piece for tensor in scaled for piece in tensor.pieces])
         if embedded:
@@ -113,13 +117,18 @@ def _shards(
     return shards
 
 
-def _new_format(choice: Choice, layout: WritableLayout | None) -> Format | None:
-    model, target = choice.outcome.model, choice.recipe.target
+def _new_format(assignment: Assignment, layout: WritableLayout | None) -> Format | None:
+    """The dtype that the config must state, if that changes."""
+    model, encoding = assignment.outcome.model, assignment.recipe.encoding
     if layout and model.kind == ModelKind.TRANSFORMERS:
-        for group in choice.outcome.groups:
+        for group in assignment.outcome.groups:
             if needed := TRANSFORMERS.model_formats.get((layout.name, family_of(group.scheme))):
-                return needed if needed != model.format or isinstance(target, Format) else None
-    return target if isinstance(target, Format) and is_standard_float(target) and choice.converted else None
+                # With --to a format, and schemes by --set, the source's dtype no longer holds even if it is this one.
+                is_unchanged = needed == model.format and not isinstance(encoding, Format)
+                return None if is_unchanged else needed
+    if isinstance(encoding, Format) and is_standard_float(encoding) and assignment.converted:
+        return encoding
+    return None
 
 
 def _config(

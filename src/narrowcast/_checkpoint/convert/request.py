@@ -7,12 +7,12 @@ from typing import Any, Final, TypeAlias
 
 from narrowcast._api.arguments import one_of
 from narrowcast._checkpoint.convert.encodings import (
-    KINDS,
-    Target,
+    SCHEME_KINDS,
+    Encoding,
+    encoding_name,
+    encoding_options,
     layouts_for,
-    name_of,
-    parse_target,
-    target_options,
+    parse_encoding,
     with_block,
 )
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, dynamic_activations
@@ -33,12 +33,12 @@ class Keep(Enum):
 
 KEEP: Final = Keep.KEEP
 
-Override: TypeAlias = Target | Keep
+Override: TypeAlias = Encoding | Keep
 
 
 @dataclass(frozen=True)
 class Request:
-    targets: tuple[Target, ...]
+    encodings: tuple[Encoding, ...]
     """What `--to` may mean, the preferred one first. There are several only for a kind of scheme."""
     layout: str | None = None
     rule: str | None = None
@@ -48,24 +48,24 @@ class Request:
     runtime: Runtime | None = None
     activations: str | None = None
     has_block: bool = False
-    """Whether `--block` shaped the targets."""
+    """Whether `--block` shaped the encodings."""
 
     @property
     def globs(self) -> list[str]:
         return [*self.skip, *self.only, *(glob for glob, _ in self.overrides)]
 
-    def schemes(self, target: Target) -> list[Scheme]:
-        """Those that the options name, if `--to` means this target."""
-        named = (target, *(override for _, override in self.overrides))
+    def schemes(self, encoding: Encoding) -> list[Scheme]:
+        """Those that the options name, if `--to` means this encoding."""
+        named = (encoding, *(override for _, override in self.overrides))
         return list(dict.fromkeys(scheme for scheme in named if isinstance(scheme, Scheme)))
 
     def rule_for(self, scheme: Scheme) -> str:
         """In a mix, `--rule` holds for the schemes that have it."""
         return self.rule if self.rule and self.rule in rules_for(scheme) else "best"
 
-    def options(self, target: Target) -> list[str]:
+    def options(self, encoding: Encoding) -> list[str]:
         """The command-line options that give the same output."""
-        words = target_options(target)
+        words = encoding_options(encoding)
         single = {
             "--for": self.runtime and self.runtime.name,
             "--layout": self.layout,
@@ -80,7 +80,7 @@ class Request:
 
 
 def override_name(override: Override) -> str:
-    return KEEP.value if override is KEEP else name_of(override)
+    return KEEP.value if override is KEEP else encoding_name(override)
 
 
 def parse_request(
@@ -95,20 +95,20 @@ def parse_request(
     runtime: str | None,
     activations: str | None,
 ) -> Request:
-    chosen = None if runtime is None else _runtime(runtime)
-    targets = [_with_block(target, block) for target in targets_for(to, chosen)]
+    runtime_record = None if runtime is None else _runtime(runtime)
+    encodings = [_with_block(encoding, block) for encoding in encodings_for(to, runtime_record)]
     request = Request(
-        tuple(dict.fromkeys(targets)),
+        tuple(dict.fromkeys(encodings)),
         None if layout is None else one_of("layout", layout, tuple(WRITABLE)),
         rule,
         _globs("skip", skip),
         _globs("only", only),
-        _overrides(overrides, chosen),
-        chosen,
+        _overrides(overrides, runtime_record),
+        runtime_record,
         None if activations is None else one_of("activations", activations, ("none", "dynamic")),
         has_block=block is not None,
     )
-    return _with_usable_targets(request)
+    return _with_usable_encodings(request)
 
 
 def _runtime(name: str) -> Runtime:
@@ -120,28 +120,28 @@ def _runtime(name: str) -> Runtime:
     return runtime
 
 
-def targets_for(to: Scheme | FormatLike, runtime: Runtime | None) -> list[Target]:
-    """What a target may mean for a runtime."""
-    if not (runtime and isinstance(to, str) and to.lower() in KINDS):
-        return [parse_target(to)]
+def encodings_for(to: Scheme | FormatLike, runtime: Runtime | None) -> list[Encoding]:
+    """What the value of `--to` or `--set` may mean for a runtime."""
+    if not (runtime and isinstance(to, str) and to.lower() in SCHEME_KINDS):
+        return [parse_encoding(to)]
     if to.lower() not in runtime.encodings:
         raise CheckpointError(
             f"{runtime.title} loads no {to.lower()} scheme that narrowcast writes; "
             f"use --to {next(iter(runtime.encodings))} --for {runtime.name}"
         )
-    return [parse_target(target) for target in runtime.encodings[to.lower()]]
+    return [parse_encoding(encoding) for encoding in runtime.encodings[to.lower()]]
 
 
-def _with_block(target: Target, block: tuple[int, int] | None) -> Target:
-    if isinstance(target, Scheme):
-        return with_block(target, block)
+def _with_block(encoding: Encoding, block: tuple[int, int] | None) -> Encoding:
+    if isinstance(encoding, Scheme):
+        return with_block(encoding, block)
     if block is not None:
-        raise _no_scales("block", target)
-    return target
+        raise _no_scales("block", encoding)
+    return encoding
 
 
-def _no_scales(option: str, format: Target) -> ValueError:
-    return ValueError(f"{option} applies only to a scheme, and {name_of(format)} is a format with no scales")
+def _no_scales(option: str, format: Encoding) -> ValueError:
+    return ValueError(f"{option} applies only to a scheme, and {encoding_name(format)} is a format with no scales")
 
 
 def _globs(name: str, globs: str | Iterable[str]) -> tuple[str, ...]:
@@ -159,39 +159,39 @@ def _overrides(overrides: Any, runtime: Runtime | None) -> tuple[tuple[str, Over
     parsed: list[tuple[str, Override]] = []
     for glob, to in overrides.items():
         keeps = isinstance(to, str) and to.lower() == KEEP.value
-        parsed.append((glob, KEEP if keeps else targets_for(to, runtime)[0]))
+        parsed.append((glob, KEEP if keeps else encodings_for(to, runtime)[0]))
     return tuple(parsed)
 
 
-def _with_usable_targets(request: Request) -> Request:
-    """Drop the targets that the other options rule out. If none is left, say what is wrong with the first."""
+def _with_usable_encodings(request: Request) -> Request:
+    """Drop the encodings that the other options rule out. If none is left, say what is wrong with the first."""
     usable, errors = [], []
-    for target in request.targets:
+    for encoding in request.encodings:
         try:
             # What `keep` keeps may have scales, which only the source can tell.
-            if request.schemes(target) or all(override is not KEEP for _, override in request.overrides):
-                check_options(request, target, request.schemes(target))
-            usable.append(target)
+            if request.schemes(encoding) or all(override is not KEEP for _, override in request.overrides):
+                check_options(request, encoding, request.schemes(encoding))
+            usable.append(encoding)
         except ValueError as error:
             errors.append(error)
     if not usable:
         raise errors[0]
-    return replace(request, targets=tuple(usable))
+    return replace(request, encodings=tuple(usable))
 
 
-def check_options(request: Request, target: Target, schemes: list[Scheme]) -> None:
+def check_options(request: Request, encoding: Encoding, schemes: list[Scheme]) -> None:
     """Raise unless the options fit an output that has these schemes."""
     if not schemes:
         given = {"layout": request.layout, "rule": request.rule, "activations": request.activations == "dynamic"}
         for option, value in given.items():
             if value:
-                raise _no_scales(option, target)
+                raise _no_scales(option, encoding)
         return
-    for format in (target, *(override for _, override in request.overrides)):
+    for format in (encoding, *(override for _, override in request.overrides)):
         if isinstance(format, Format) and is_narrow(format):
             raise ValueError(
-                f"{format.name} is a plain cast, which loaders would take for codes beside {name_of(schemes[0])}: "
-                "mix schemes and wide formats only"
+                f"{format.name} is a plain cast, which loaders would take for codes "
+                f"beside {encoding_name(schemes[0])}: mix schemes and wide formats only"
             )
     if request.rule is not None:
         rules = dict.fromkeys(rule for scheme in schemes for rule in rules_for(scheme))
@@ -207,7 +207,7 @@ def _check_layout(layout: str | None, schemes: list[Scheme]) -> None:
         one = "" if WRITABLE[layout].mixes_schemes or len(schemes) == 1 else ", one at a time"
         raise ValueError(
             f"the {layout} layout holds {WRITABLE[layout].holds}{one}; "
-            f"for {' with '.join(map(name_of, schemes))}, use {' or '.join(able)}"
+            f"for {' with '.join(map(encoding_name, schemes))}, use {' or '.join(able)}"
         )
 
 
@@ -219,7 +219,7 @@ def activations_fault(activations: str | None, layout: WritableLayout, schemes: 
         wanted = {scheme: preset for scheme in schemes if (preset := dynamic_activations(scheme))}
         if not wanted:
             why = "need calibration" if schemes[0].two_level else "have no preset"
-            return f"dynamic activations for {name_of(schemes[0])} {why}: leave --activations out"
+            return f"dynamic activations for {encoding_name(schemes[0])} {why}: leave --activations out"
         if all(layout.declared(scheme, preset) == WEIGHT_ONLY for scheme, preset in wanted.items()):
             return f"the {layout.name} layout has no place for activations: leave --activations out"
     return None

@@ -11,9 +11,9 @@ from narrowcast._checkpoint.containers.base import Container, Entry
 from narrowcast._checkpoint.containers.writing import file_checksum, writing
 from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite_maximum
 from narrowcast._checkpoint.disk.stamps import Stamp
-from narrowcast._checkpoint.tensors.difference import Difference, total
+from narrowcast._checkpoint.tensors.difference import Difference, total_difference
+from narrowcast._checkpoint.tensors.parallel import for_each_window
 from narrowcast._checkpoint.tensors.tensor import Tensor
-from narrowcast._checkpoint.tensors.threads import for_each
 from narrowcast._checkpoint.tensors.windows import Window, areas, windows
 from narrowcast._errors import BackendError, CheckpointError
 from narrowcast._settings import get_num_threads
@@ -29,7 +29,7 @@ class Shard:
 
     @property
     def entries(self) -> list[Entry]:
-        return [entry for transfer in self.transfers for entry in transfer.target.entries]
+        return [entry for transfer in self.transfers for entry in transfer.output.entries]
 
     @property
     def source_bytes(self) -> int:
@@ -64,6 +64,7 @@ class Task:
 
     @property
     def _receipt(self) -> Path:
+        """A file beside the shard, with its checksum and its errors, so that a rerun need not write it again."""
         return self.path.with_suffix(".json")
 
     def finished(self) -> dict[str, Difference] | None:
@@ -92,45 +93,61 @@ class Task:
         threads = self.threads or get_num_threads()
         shard, transfers = self.shard, self.shard.transfers
         maxima = _find_maxima(transfers, threads)
-        parts: dict[str, list[Difference]] = {transfer.source.name: [] for transfer in transfers}
+        by_window: dict[str, list[Difference]] = {transfer.source.name: [] for transfer in transfers}
 
-        def jobs() -> Iterator[tuple[tuple[Transfer, Transfer], Window]]:
+        def items() -> Iterator[tuple[_Reshaped, Window]]:
             # One at a time, because a shard may have 100,000 tensors.
             for transfer in transfers:
-                streamed = transfer.streamed()
-                for window in streamed.windows():
-                    yield (transfer, streamed), window
+                item = _Reshaped(transfer, transfer.reshaped())
+                for window in item.reshaped.windows():
+                    yield item, window
 
-        def work(job: tuple[Transfer, Transfer], window: Window) -> None:
-            transfer, streamed = job
-            parts[transfer.source.name].append(streamed.run(window, writer, maxima))
+        def work(item: _Reshaped, window: Window) -> None:
+            source = item.original.source
+            by_window[source.name].append(item.reshaped.run(window, writer, maxima))
             if advance:
-                advance(transfer.source.nbytes * window.size / streamed.target.size)
+                advance(source.nbytes * window.size / item.reshaped.output.size)
 
         with writing(self.path, shard.container, shard.entries, shard.metadata, durable=False) as writer:
-            threads_run = for_each(jobs(), work, threads)
-            differences = {name: total(parts.pop(name)) for name in list(parts)}
+            threads_run = for_each_window(items(), work, threads)
+            # Each list is dropped once it is summed, to bound the memory.
+            differences = {name: total_difference(by_window.pop(name)) for name in list(by_window)}
             self._receipt.write_bytes(json.dumps({"checksum": writer.checksum, "differences": differences}).encode())
         return TaskResult(differences, threads_run)
+
+
+class _Reshaped(NamedTuple):
+    original: Transfer
+    reshaped: Transfer
+
+
+class _Scan(NamedTuple):
+    """A tensor to read for one of its maxima."""
+
+    key: MaximumKey
+    tensor: Tensor
+    transposed: bool
+    """Whether the windows count with the tensor's last two axes swapped."""
 
 
 def _find_maxima(transfers: list[Transfer], threads: int) -> dict[MaximumKey, float]:
     """The first pass, for scales that depend on more than one window. Fused tensors may lie in other shards."""
     found: dict[MaximumKey, list[float]] = {}
+    for_tensor_scales = {tensor.name: tensor for transfer in transfers for tensor in transfer.fused}
 
-    def jobs() -> Iterator[tuple[tuple[MaximumKey, Tensor, bool], Window]]:
-        for tensor in {tensor.name: tensor for transfer in transfers for tensor in transfer.fused}.values():
+    def scans() -> Iterator[tuple[_Scan, Window]]:
+        for tensor in for_tensor_scales.values():
             for area in areas(tensor.grid):
                 for window in windows(area, tensor.pieces[0].sides):
-                    yield ((tensor.name, window.matrix), tensor, tensor.transposed), window
+                    yield _Scan((tensor.name, window.matrix), tensor, tensor.transposed), window
         for transfer in transfers:
             if transfer.has_oversized_blocks:
                 for window in transfer.windows():
-                    yield (transfer.block_key(window), transfer.source, transfer.target.transposed), window
+                    yield _Scan(transfer.block_key(window), transfer.source, transfer.output.transposed), window
 
-    def work(job: tuple[MaximumKey, Tensor, bool], window: Window) -> None:
-        key, tensor, transposed = job
-        found.setdefault(key, []).append(finite_maximum(tensor, tensor.values(window, transposed)))
+    def work(scan: _Scan, window: Window) -> None:
+        values = scan.tensor.values(window, scan.transposed)
+        found.setdefault(scan.key, []).append(finite_maximum(scan.tensor, values))
 
-    for_each(jobs(), work, threads)
+    for_each_window(scans(), work, threads)
     return {key: max(values) for key, values in found.items()}

@@ -16,7 +16,7 @@ from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array
 from narrowcast._checkpoint.containers.writing import Writer
 from narrowcast._checkpoint.tensors.difference import Difference, quick_difference
-from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.storage import PartArrays, Storage, plain, to_float32
 from narrowcast._checkpoint.tensors.tensor import Tensor, flattened, transpose, whole
 from narrowcast._checkpoint.tensors.windows import MOST_VALUES, Window, areas, is_oversized, windows
@@ -26,6 +26,7 @@ from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme, can_search
 
 Action: TypeAlias = Literal["copy", "cast", "quantize", "keep codes", "invert"]
+"""With "keep codes", a scaled tensor only changes its layout. "invert" gives an input scale's reciprocal."""
 
 MaximumKey: TypeAlias = tuple[str, int] | tuple[str, int, int, int]
 """A tensor's name and one of its matrices, and for an oversized block its first row and column."""
@@ -37,57 +38,57 @@ _LEAST_TENSOR_SCALE = np.float32(LEAST_TENSOR_SCALE)
 class Transfer:
     action: Action
     source: Tensor
-    target: Tensor
+    output: Tensor
     scheme: Scheme | None = None
     """What chooses the codes. A layout may store its scales in a wider format."""
     rule: str | None = None
     fused: tuple[Tensor, ...] = ()
     """The source tensors that share one tensor scale with this one, itself included."""
 
-    def streamed(self) -> "Transfer":
+    def reshaped(self) -> "Transfer":
         """The same transfer in the shape that makes the fewest windows."""
-        source, target = self.source, self.target
+        source, output = self.source, self.output
         if self.action == "copy":
-            source, target = (_as_bytes(tensor.pieces[0].data) for tensor in (source, target))
-        source, target = flattened(source, target)
-        return replace(self, source=source, target=target)
+            source, output = (_as_bytes(tensor.pieces[0].data) for tensor in (source, output))
+        source, output = flattened(source, output)
+        return replace(self, source=source, output=output)
 
     def windows(self) -> Iterator[Window]:
-        piece = self.target.pieces[0]
+        piece = self.output.pieces[0]
         height = piece.grid.rows
         if self.action == "keep codes" and not self.swaps_axes:
             height = min(height, self.source.pieces[0].grid.rows)
-        for area in areas(self.target.grid, height):
+        for area in areas(self.output.grid, height):
             # With swapped axes a window is a strip of the source's columns, so the fewer the better.
             yield from windows(area, piece.sides, MOST_VALUES if self.swaps_axes else None)
 
     def values(self, window: Window) -> Array:
-        return self.source.values(window, self.target.transposed)
+        return self.source.values(window, self.output.transposed)
 
     @property
     def swaps_axes(self) -> bool:
-        return self.source.transposed != self.target.transposed
+        return self.source.transposed != self.output.transposed
 
     @property
     def has_oversized_blocks(self) -> bool:
         """Whether its scales need maxima that were found in an earlier pass."""
-        return self.action == "quantize" and is_oversized(self.target.pieces[0].sides)
+        return self.action == "quantize" and is_oversized(self.output.pieces[0].sides)
 
     @property
     def is_searched(self) -> bool:
         """Whether `best` searches for its scales. Large blocks get the default rule's."""
-        return (
-            self.rule == "best" and self.scheme is not None and can_search(self.scheme, self.target.pieces[0].grid[1:])
-        )
+        _, rows, columns = self.output.pieces[0].grid
+        return self.rule == "best" and self.scheme is not None and can_search(self.scheme, (rows, columns))
 
     def block_key(self, window: Window) -> MaximumKey:
         """Names the oversized block that holds the window."""
-        piece, local = self.target.locate(window)
+        piece, local = self.output.locate(window)
         top = window.rows.start - local.rows.start % piece.sides[0]
         return self.source.name, window.matrix, top, window.columns.start // piece.sides[1]
 
     def run(self, window: Window, writer: Writer, maxima: dict[MaximumKey, float]) -> Difference:
-        piece, local = self.target.locate(window)
+        """Convert and write one window of the output, and return its error."""
+        piece, local = self.output.locate(window)
         if self.action == "copy":
             piece.write_data(writer, local, self.values(window))
             return Difference()
@@ -106,7 +107,7 @@ class Transfer:
         assert piece.scheme
         change = quick_difference(values, piece.as_quantized(local, arrays))
         if change.nonfinite or self.action == "keep codes":
-            finite_maximum(self.source, values)
+            finite_maximum(self.source, values)  # Raises if the source itself is at fault.
         if change.nonfinite:
             raise self.source.pieces[0].data.fault(f"holds values that {piece.scheme} cannot reach")
         piece.write_parts(writer, local, arrays)
@@ -161,6 +162,7 @@ def _as_bytes(entry: Entry) -> Tensor:
 
 
 def finite_maximum(tensor: Tensor, values: Array) -> float:
+    """The largest magnitude among some of the tensor's values. Raises CheckpointError if no scale can express it."""
     largest = largest_magnitude(values, finite=False)
     if not largest <= FLOAT32.max:
         kind = "NaN or infinite weights" if not math.isfinite(largest) else "weights beyond float32's range"

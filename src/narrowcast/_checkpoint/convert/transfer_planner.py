@@ -1,87 +1,82 @@
-"""Converting one tensor by a recipe: whether its codes are kept, how it is stored, and its activations."""
+"""Planning one tensor's transfer by a recipe: whether its codes are kept, how it is stored, and its activations."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.convert.carried_scales import modules_with_input_scales
 from narrowcast._checkpoint.convert.component import Component
-from narrowcast._checkpoint.convert.encodings import Target, name_of
+from narrowcast._checkpoint.convert.encodings import encoding_name
 from narrowcast._checkpoint.convert.kept_codes import has_same_codes, kept_scale_format
-from narrowcast._checkpoint.convert.request import KEEP, Request
-from narrowcast._checkpoint.convert.selection import Cause, Wish
+from narrowcast._checkpoint.convert.recipes import Recipe
+from narrowcast._checkpoint.convert.request import KEEP
+from narrowcast._checkpoint.convert.tensor_selection import Cause, Selection, resolved_encoding
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, dynamic_activations
 from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
 from narrowcast._checkpoint.models.model import Role, module_of
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.runtimes.verdicts import needs_stacks
-from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.storage import unscaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import FORMATS, Format, is_standard_float
 from narrowcast._spec.schemes import Scheme
 
-ActivationPolicy: TypeAlias = Literal["source", "source or 8-bit", "dynamic", "none"]
-"""Where codes are kept, the first two keep the source's setting. The second makes other 8-bit layers dynamic."""
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """One way of meeting a request."""
-
-    request: Request
-    target: Target
-    layout: WritableLayout | None
-    activations: ActivationPolicy
-
-
-class Step(NamedTuple):
+class PlannedTransfer(NamedTuple):
     transfer: Transfer
     scheme: Scheme | None = None
     """As it was asked for. The transfer has it with the scale format of the layout."""
     activations: Activations = WEIGHT_ONLY
 
 
-class Steps:
+class TransferPlanner:
     def __init__(self, component: Component, recipe: Recipe) -> None:
         self._component, self._recipe = component, recipe
         self._model, self._layout = component.model, recipe.layout
 
     def keeps_any_codes(self, tensors: list[Tensor]) -> bool:
-        target = self._recipe.target
-        if not isinstance(target, Scheme):
+        encoding = self._recipe.encoding
+        if not isinstance(encoding, Scheme):
             return False
         distinct = {(tensor.scheme, tensor.shape): tensor for tensor in tensors if tensor.scheme}
         for tensor in distinct.values():
             with suppress(UnfitError):
-                if self._kept_scheme(tensor, self._adapted(target)):
+                if self._scheme_that_keeps_codes(tensor, self._adapted(encoding)):
                     return True
         return False
 
-    def converted(self, tensor: Tensor, target: Target, wish: Wish, *, may_keep: bool = True) -> Step:
-        if isinstance(target, Format):
-            if (tensor.shape or (1,))[-1] * target.bits % 8:
-                raise UnfitError(f"its rows do not fill whole bytes in {target.name}")
-            return Step(_cast(tensor, target))
+    def converted(self, tensor: Tensor, selection: Selection, *, may_keep: bool = True) -> PlannedTransfer:
+        """Raises UnfitError if the tensor cannot be stored in the selected encoding."""
+        encoding = resolved_encoding(selection, tensor)
+        assert encoding
+        if isinstance(encoding, Format):
+            row_length = tensor.shape[-1] if tensor.shape else 1
+            if row_length * encoding.bits % 8:
+                raise UnfitError(f"its rows do not fill whole bytes in {encoding.name}")
+            return PlannedTransfer(_cast(tensor, encoding))
         assert self._layout
-        if wish.cause == Cause.DEFAULT and not (self._recipe.request.runtime or tensor.scheme):
+        if selection.cause == Cause.DEFAULT and not (self._recipe.request.runtime or tensor.scheme):
             self._check_stack(tensor, self._layout)
-        scheme = self._adapted(target)
-        kept = self._kept_scheme(tensor, scheme) if may_keep else None
-        if wish.target is KEEP and not kept:
-            raise UnfitError(f"the {self._layout.name} layout is not written with such {name_of(target)} weights")
-        activations = self._layout.declared(target, self._wanted_activations(tensor, target, keeps_codes=bool(kept)))
+        scheme = self._adapted(encoding)
+        kept = self._scheme_that_keeps_codes(tensor, scheme) if may_keep else None
+        if selection.encoding is KEEP and not kept:
+            raise UnfitError(
+                f"the {self._layout.name} layout is not written with such {encoding_name(encoding)} weights"
+            )
+        activations = self._layout.declared(
+            encoding, self._wanted_activations(tensor, encoding, keeps_codes=bool(kept))
+        )
         stored = self._layout.arrange(tensor, kept or scheme, activations, self._model)
         if kept:
-            return Step(Transfer("keep codes", tensor, stored), target, activations)
-        rule = self._recipe.request.rule_for(target)
-        return Step(Transfer("quantize", tensor, stored, scheme, rule), target, activations)
+            return PlannedTransfer(Transfer("keep codes", tensor, stored), encoding, activations)
+        rule = self._recipe.request.rule_for(encoding)
+        return PlannedTransfer(Transfer("quantize", tensor, stored, scheme, rule), encoding, activations)
 
     def _check_stack(self, tensor: Tensor, layout: WritableLayout) -> None:
-        """By default, stacked experts stay wide if any runtime would miss them once they are cut up."""
+        """By default, stacked experts are not quantized if any runtime would miss them once they are cut up."""
         if self._model.role(tensor) != Role.EXPERTS or not layout.cuts_experts:
             return
         for runtime in reversed(RUNTIMES.values()):
@@ -98,7 +93,7 @@ class Steps:
         assert adapted
         return adapted
 
-    def _kept_scheme(self, tensor: Tensor, scheme: Scheme) -> Scheme | None:
+    def _scheme_that_keeps_codes(self, tensor: Tensor, scheme: Scheme) -> Scheme | None:
         """The scheme with the scale format that holds the source's scales, if the codes can stay as they are."""
         if not has_same_codes(tensor, scheme):
             return None
@@ -127,14 +122,17 @@ class Steps:
         return modules_with_input_scales(self._component.checkpoint)
 
     def unconverted(self, tensor: Tensor) -> Transfer:
-        """As it is, unless the output could not describe it: scaled, or bare codes among scaled ones."""
-        target, data = self._recipe.target, tensor.pieces[0].data
-        is_narrow_matrix = tensor.format and data.bits <= 8 and len(tensor.shape) > 1
-        if tensor.scheme or tensor.format != data.float_format or (is_narrow_matrix and self._layout):
-            return _cast(
-                tensor, target if isinstance(target, Format) and is_standard_float(target) else self._model.format
-            )
-        return Transfer("copy", tensor, _unscaled(tensor, data.dtype))
+        """A copy, or else a cast to a wide format if the output's config could not describe the tensor as it is."""
+        data = tensor.pieces[0].data
+        is_packed_in_bytes = tensor.format != data.float_format
+        # Beside scaled weights, a loader would take a narrow matrix for codes that have lost their scales.
+        looks_scaled = self._layout and tensor.format and data.bits <= 8 and len(tensor.shape) > 1
+        if not (tensor.scheme or is_packed_in_bytes or looks_scaled):
+            return Transfer("copy", tensor, _unscaled(tensor, data.dtype))
+        encoding = self._recipe.encoding
+        if isinstance(encoding, Format) and is_standard_float(encoding):
+            return _cast(tensor, encoding)
+        return _cast(tensor, self._model.format)
 
 
 def _unscaled(tensor: Tensor, dtype: str) -> Tensor:
@@ -143,6 +141,5 @@ def _unscaled(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def _cast(tensor: Tensor, format: Format) -> Transfer:
-    dtype = format.name
     is_same = not tensor.scheme and tensor.pieces[0].data.float_format == format
-    return Transfer("copy" if is_same else "cast", tensor, _unscaled(tensor, dtype))
+    return Transfer("copy" if is_same else "cast", tensor, _unscaled(tensor, format.name))

@@ -10,7 +10,7 @@ from narrowcast._checkpoint.layouts.native import Native
 from narrowcast._checkpoint.models.model import ModelKind, Role
 from narrowcast._checkpoint.runtimes.hugging_face import Decoding, decoding
 from narrowcast._checkpoint.runtimes.table import TRANSFORMERS
-from narrowcast._checkpoint.sources.pipeline import Pipeline
+from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
 from narrowcast._checkpoint.tensors.difference import Difference, overall_error
 from narrowcast._checkpoint.tensors.scheme_names import describe
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, Format, is_narrow, is_standard_float
@@ -21,7 +21,7 @@ _LARGE_ERROR = 0.05
 _LARGE_TENSOR_ERROR = 0.1
 
 
-def some(names: Sequence[str]) -> str:
+def _first_and_count(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
@@ -40,7 +40,7 @@ def plan_warnings(job: Job) -> Iterator[str]:
         if names := [transfer.source.name for transfer in transfers if not transfer.is_searched]:
             yield (
                 f"--rule best searches only blocks of up to {LARGEST_SEARCHED_BLOCK} values, "
-                f"so the default rule was used for {some(names)}"
+                f"so the default rule was used for {_first_and_count(names)}"
             )
     if isinstance(job.source, Pipeline):
         yield from job.source.notes
@@ -48,61 +48,62 @@ def plan_warnings(job: Job) -> Iterator[str]:
 
 def _axis_warnings(plan: Plan) -> Iterator[str]:
     model = plan.component.model
-    stacks = [t for t in plan.choice.transfers if t.action == "quantize" and model.role(t.source) == Role.EXPERTS]
+    stacks = [t for t in plan.assignment.transfers if t.action == "quantize" and model.role(t.source) == Role.EXPERTS]
     if unknown := [transfer for transfer in stacks if model.is_transposed(transfer.source) is None]:
-        order = "(expert, inputs, outputs)" if unknown[0].target.transposed else "(expert, outputs, inputs)"
-        yield (
-            f"the axis order of {some([t.source.name for t in unknown])} cannot be known from the shapes or the "
-            f"config, and was taken as {order}"
-        )
+        names = _first_and_count([transfer.source.name for transfer in unknown])
+        order = "(expert, inputs, outputs)" if unknown[0].output.transposed else "(expert, outputs, inputs)"
+        yield (f"the axis order of {names} cannot be known from the shapes or the config, and was taken as {order}")
 
 
 def _loader_warnings(job: Job) -> Iterator[str]:
     runtime = job.request.runtime
     if runtime and job.verdicts[runtime.name].loads is None:
         yield f"it is not known whether {runtime.title} loads the output: {job.verdicts[runtime.name].reason}"
-    choice, verdict = job.plans[0].choice, job.verdicts[TRANSFORMERS.name]
-    is_usual_model = choice.outcome.model.kind == ModelKind.TRANSFORMERS and not isinstance(job.source, Pipeline)
+    assignment, verdict = job.plans[0].assignment, job.verdicts[TRANSFORMERS.name]
+    is_usual_model = assignment.outcome.model.kind == ModelKind.TRANSFORMERS and not isinstance(job.source, Pipeline)
     if runtime or not is_usual_model or job.is_lone_file or job.layout in (None, Native.name):
         return
     # With no runtime named, transformers is the likeliest, and it misreads some files in silence.
     if verdict.loads is False:
         yield f"transformers {TRANSFORMERS.version} does not load the output: {verdict.reason}"
-    elif sets_dequantize(choice) and decoding(choice.outcome) == Decoding.WHILE_LOADING:
+    elif sets_dequantize(assignment) and decoding(assignment.outcome) == Decoding.WHILE_LOADING:
         yield f"transformers {TRANSFORMERS.version} loads this model only with dequantize=True, so the config sets that"
 
 
 def _dropped_settings(plan: Plan) -> Iterator[str]:
-    component, outcome = plan.component, plan.choice.outcome
+    component, outcome = plan.component, plan.assignment.outcome
     carried = {transfer.source.name for transfer in plan.transfers}
     if names := [entry.name for entry in component.checkpoint.calibration if entry.name not in carried]:
-        yield f"the output has no use for these activation and KV cache scales, so they are dropped: {some(names)}"
-    elif not plan.choice.recipe.request.activations:
+        yield (
+            "the output has no use for these activation and KV cache scales, so they are dropped: "
+            + _first_and_count(names)
+        )
+    elif not plan.assignment.recipe.request.activations:
         declared = component.source_activations
         weight_only = [name for name, group in outcome.group_of.items() if group.activations == WEIGHT_ONLY]
         if names := [name for name in weight_only if declared.get(name, WEIGHT_ONLY) != WEIGHT_ONLY]:
-            yield f"the source quantizes activations and the output does not, for {some(names)}"
+            yield f"the source quantizes activations and the output does not, for {_first_and_count(names)}"
 
 
 def _model_warnings(plan: Plan) -> Iterator[str]:
-    outcome, target = plan.choice.outcome, plan.choice.recipe.target
+    outcome, encoding = plan.assignment.outcome, plan.assignment.recipe.encoding
     model = outcome.model
     if split := [parent.rstrip(".") for parent, _ in outcome.split_scales]:
         yield (
-            f"the fused layers in {some(split)} have different tensor scales in the source, and keep them; "
+            f"the fused layers in {_first_and_count(split)} have different tensor scales in the source, and keep them; "
             "engines that fuse them need one: --for vllm or --for sglang quantizes them again"
         )
-    if plan.new_format and plan.new_format != target:
+    if plan.new_format and plan.new_format != encoding:
         yield (
             f"the config's dtype becomes {plan.new_format.name}, since transformers cannot run this scheme in "
-            f"{model.format.name}; wide tensors are stored as they were"
+            f"{model.format.name}; unquantized tensors are stored as they were"
         )
     if outcome.layout and model.kind == ModelKind.TRANSFORMERS and not model.architecture.is_known:
         yield (
             f"the architecture {model.name} is unknown, so only the usual layers were treated as fused, and only "
-            "the usual towers, embeddings, heads and routers were left wide: check the plan with --dry-run"
+            "the usual towers, embeddings, heads and routers were not quantized: check the plan with --dry-run"
         )
-    if target == E4M3FNUZ:
+    if encoding == E4M3FNUZ:
         scaled = next((tensor for tensor in plan.component.tensors if tensor.scheme and tensor.format == E4M3), None)
         if scaled and (name := describe(E4M3, scaled.scheme)).startswith("fp8_"):
             yield (

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from narrowcast._checkpoint.containers.table import container_by_suffix
 from narrowcast._checkpoint.destination.old_checkpoint import checkpoint_files
 from narrowcast._checkpoint.destination.swap import Swap
-from narrowcast._checkpoint.disk.names import PathLike, checked_path
+from narrowcast._checkpoint.disk.user_input import PathLike, checked_path
 from narrowcast._checkpoint.sources.weight_files import SUFFIX
 from narrowcast._errors import CheckpointError
 

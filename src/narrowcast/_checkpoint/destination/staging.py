@@ -9,7 +9,7 @@ from narrowcast._checkpoint.destination.checks import check_destination, names_f
 from narrowcast._checkpoint.destination.lock import locked
 from narrowcast._checkpoint.destination.swap import Swap
 from narrowcast._checkpoint.disk.flushing import flush, flush_tree
-from narrowcast._checkpoint.disk.permissions import close_like, copy_permissions
+from narrowcast._checkpoint.disk.permissions import copy_permissions, restrict_like
 from narrowcast._checkpoint.sources.weight_files import is_weights
 
 
@@ -30,37 +30,37 @@ class Staging:
         self.output = self._swap.new
 
     @contextmanager
-    def opened(self, places: dict[Path, Path]) -> Iterator[None]:
+    def opened(self, output_paths: dict[Path, Path]) -> Iterator[None]:
         """Hold the folder for this run. After a failure it stays only if it has shards for a rerun.
 
-        `places` has this run's files in `shards`, and where each will go in `output`.
+        `output_paths` has this run's files in `shards`, and where each will go in `output`.
         """
         _make_folder(self.folder.parent)
         with locked(self.folder, self.destination):
             self._swap.undo()
             # Another run may have finished since DST was last looked at.
             replaced = replaced_files(self.destination, self._written, self._overwrite)
-            close_like(self.folder, [self.destination, *(self.destination / name for name in replaced)])
+            restrict_like(self.folder, [self.destination, *(self.destination / name for name in replaced)])
             self.shards.mkdir(exist_ok=True)
             try:
-                self._tidy(places)
+                self._tidy(output_paths)
                 yield
             except BaseException:
                 self._swap.undo()
-                self._tidy(places)
-                if not any(shard.exists() for shard in places):
+                self._tidy(output_paths)
+                if not any(shard.exists() for shard in output_paths):
                     shutil.rmtree(self.shards, ignore_errors=True)
                 raise
             for path in (self._swap.old, self.output, self.shards):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _tidy(self, places: dict[Path, Path]) -> None:
+    def _tidy(self, output_paths: dict[Path, Path]) -> None:
         """Delete what an interrupted run left, but for the shards that this run can use."""
-        for shard, place in places.items():
+        for shard, output_path in output_paths.items():
             # A shard of another plan has no receipt under this name, or fails its checksum.
-            if place.is_file() and not shard.exists():
-                place.rename(shard)
-        fingerprints = {shard.stem for shard in places}
+            if output_path.is_file() and not shard.exists():
+                output_path.rename(shard)
+        fingerprints = {shard.stem for shard in output_paths}
         for path in self.shards.iterdir():
             if path.stem not in fingerprints:
                 # A worker may still be writing it, and Windows deletes no open file.

@@ -95,10 +95,10 @@ def _identity(path: Path) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _move(names: list[str], source: Path, target: Path) -> None:
+def _move(names: list[str], from_folder: Path, to_folder: Path) -> None:
     for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).replace(target / name)
+        (to_folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (from_folder / name).replace(to_folder / name)
     for folder in _folders(names):
-        flush(target / folder)
-        flush(source / folder)
+        flush(to_folder / folder)
+        flush(from_folder / folder)

@@ -26,7 +26,7 @@ def copy_permissions(old: Path, new: Path) -> None:
         os.chown(new, status.st_uid, -1)
 
 
-def close_like(folder: Path, private: Iterable[Path]) -> None:
+def restrict_like(folder: Path, private: Iterable[Path]) -> None:
     """Shut out of `folder` whoever cannot read all of the `private` files and folders."""
     own = folder.stat()
     mode = stat.S_IMODE(own.st_mode)

@@ -11,7 +11,7 @@ from narrowcast._checkpoint.layouts.activations import FP8_KV_CACHE, WEIGHT_ONLY
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.schemes import BlockShape, part_names, scheme_with, shared_scheme
+from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, part_names, scheme_with, shared_scheme
 from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
 from narrowcast._checkpoint.tensors.windows import block_sides, count_blocks, grid_of
@@ -19,11 +19,11 @@ from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, For
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
 
-WIDE_SCALES = (BFLOAT16, FLOAT16, FLOAT32)
+FLOAT_SCALES = (BFLOAT16, FLOAT16, FLOAT32)
 
 
 class UnfitError(Exception):
-    """A layout cannot hold a tensor, which stays wide. The message is the reason, for the report."""
+    """A layout cannot hold a tensor, which is then not quantized. The message is the reason, for the report."""
 
 
 class Layout(ABC):
@@ -141,7 +141,7 @@ def check_whole_groups(shape: tuple[int, ...], scheme: Scheme) -> None:
     if scheme.block and scheme.block[0] == 1 and scheme.block[1] > 0 and shape[-1] % scheme.block[1]:
         fitting = math.gcd(shape[-1], scheme.block[1])
         # Microscaled groups have one size only.
-        hint = f" (--block 1x{fitting} would fit)" if fitting >= 16 and scheme.scale in WIDE_SCALES else ""
+        hint = f" (--block 1x{fitting} would fit)" if fitting >= 16 and scheme.scale in FLOAT_SCALES else ""
         raise UnfitError(f"its width, {shape[-1]}, is no multiple of the group size, {scheme.block[1]}{hint}")
 
 
@@ -186,7 +186,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def with_tensor_scale(storage: Storage, entry: Entry, *, divides: bool) -> Storage:
     assert storage.scheme
-    if entry.float_format not in WIDE_SCALES or entry.size not in (1, math.prod(storage.shape[:-2])):
+    if entry.float_format not in FLOAT_SCALES or entry.size not in (1, math.prod(storage.shape[:-2])):
         raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, and must be one float for each matrix")
     scales = storage.parts["scales"]
     if scales.dtype != E4M3.name:

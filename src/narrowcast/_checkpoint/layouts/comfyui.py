@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from narrowcast._api.swizzle import swizzled_shape
 from narrowcast._checkpoint.containers.base import Entry
-from narrowcast._checkpoint.disk.names import shortened
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.base import Layout, companion, read_storage, unpacked_shape, with_tensor_scale
 from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, metadata_object
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.schemes import shared_scheme
+from narrowcast._checkpoint.tensors.shared_schemes import shared_scheme
 from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E5M2, E8M0, INT8, Format

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import read_whole
-from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, Attention
+from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, Arguments, Attention
 from narrowcast._checkpoint.layouts.base import (
-    WIDE_SCALES,
+    FLOAT_SCALES,
     WritableLayout,
     check_whole_groups,
     companion,
@@ -25,7 +25,7 @@ from narrowcast._checkpoint.layouts.compressed_tensors_config import MICROSCALED
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.schemes import BlockShape, scheme_with, with_zero_points
+from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with, with_zero_points
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E2M1, E2M3, E4M3, E8M0, INT8, Format, IntFormat
@@ -90,7 +90,7 @@ class CompressedTensors(WritableLayout):
         element, (rows, columns) = scheme.element, scheme.block or (1, -1)
         is_fp8 = element == E4M3 and (rows == 1 or min(rows, columns) > 0)
         is_integer = element == IntFormat(element.bits) and rows == 1
-        if scheme.scale not in WIDE_SCALES or not (is_fp8 or is_integer):
+        if scheme.scale not in FLOAT_SCALES or not (is_fp8 or is_integer):
             return None
         # Loaders round scales to the model's dtype, so the codes must be chosen for scales so rounded.
         return scheme_with(scheme, scale=model_format)
@@ -159,12 +159,21 @@ def _parse_groups(source: Source) -> list[_Group]:
             if (kind := weights.get("type", "int")) not in ("int", "float"):
                 raise source.fault(f"has {kind} weights, which cannot be read")
             bits, symmetric = weights.get("num_bits", 8), weights.get("symmetric", True)
-            targets = [text[3:] if text.startswith("re:") else f"{re.escape(text)}$" for text in group["targets"]]
+            targets = [
+                text.removeprefix("re:") if text.startswith("re:") else f"{re.escape(text)}$"
+                for text in group["targets"]
+            ]
             patterns = [re.compile(target) for target in targets]
-            inputs, outputs = ({**(group.get(f"{side}_activations") or {})} or None for side in ("input", "output"))
+            inputs, outputs = _arguments(group, "input_activations"), _arguments(group, "output_activations")
             block = _block(weights, source)
             groups.append(_Group(patterns, bits, kind == "float", symmetric, block, Activations(inputs, outputs)))
     return groups
+
+
+def _arguments(group: dict[str, Any], key: str) -> Arguments | None:
+    """Raises TypeError unless the setting is a JSON object, or is empty."""
+    value = group.get(key)
+    return {**value} if value else None
 
 
 def _block(weights: dict[str, Any], source: Source) -> BlockShape:

@@ -25,7 +25,7 @@ from narrowcast._checkpoint.layouts.base import (
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.schemes import BlockShape, scheme_with
+from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E4M3FNUZ, E8M0, FLOAT32, Format
@@ -69,14 +69,17 @@ class DeepSeek(WritableLayout):
         return stored_kv_cache(source)
 
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
-        if scheme.element not in (E4M3, E4M3FNUZ) or scheme.scale == E4M3 or min(scheme.block or (2,)) < 2:
+        has_tiles_or_one_scale = scheme.block is None or min(scheme.block) >= 2
+        if scheme.element not in (E4M3, E4M3FNUZ) or scheme.scale == E4M3 or not has_tiles_or_one_scale:
             return None
         return scheme if scheme.scale == E8M0 else scheme_with(scheme, scale=FLOAT32)
 
     def declared(self, scheme: Scheme, wanted: Activations) -> Activations:
         inputs = wanted.inputs or {}
         is_static_fp8 = wanted.kind == "static" and (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
-        return STATIC_FP8 if is_static_fp8 and not scheme.block else dynamic_activations(scheme) or WEIGHT_ONLY
+        if is_static_fp8 and not scheme.block:
+            return STATIC_FP8
+        return dynamic_activations(scheme) or WEIGHT_ONLY
 
     def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         names, shape, transposed = linear_pieces(tensor, model)
@@ -90,14 +93,14 @@ class DeepSeek(WritableLayout):
     def config(self, outcome: Outcome) -> dict[str, Any]:
         (group,) = outcome.groups
         scheme = group.scheme
-        wide = [*outcome.unscaled_modules, *outcome.unscaled_stacks, *outcome.implied_modules]
+        unscaled = [*outcome.unscaled_modules, *outcome.unscaled_stacks, *outcome.implied_modules]
         return {
             "fmt": "e4m3" if scheme.element == E4M3 else "e4m3fnuz",
             "activation_scheme": group.activations.kind,
             "weight_block_size": scheme.block and list(scheme.block),
             **({"scale_fmt": "ue8m0"} if scheme.scale == E8M0 else {}),
             **({"kv_cache_scheme": "static"} if outcome.attention.kv_cache else {}),
-            "modules_to_not_convert": list(dict.fromkeys(wide)),
+            "modules_to_not_convert": list(dict.fromkeys(unscaled)),
         }
 
 

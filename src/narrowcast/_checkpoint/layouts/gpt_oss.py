@@ -39,7 +39,7 @@ class GptOss(WritableLayout):
                     raise data.fault("must end in an axis of 16 bytes, and have one E8M0 byte for each such block")
                 shape = (*data.shape[:-2], data.shape[-2] * 32)
                 storage = read_storage(stem[:-1], shape, data, E2M1, scales, [(1, 32)])
-                # transformers' wide parameter has its inputs first. OpenAI's own files, with ".blocks", do not.
+                # transformers' unquantized parameter has its inputs first. OpenAI's own files, with ".blocks", do not.
                 transposed = stem.endswith("_")
                 yield Tensor(storage.name, swapped(shape) if transposed else shape, (storage,), transposed)
 
@@ -60,8 +60,5 @@ class GptOss(WritableLayout):
         return Tensor(tensor.name, tensor.shape, (storage,), transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:
-        return {
-            "modules_to_not_convert": list(
-                dict.fromkeys([*outcome.unscaled_modules, *outcome.unscaled_stacks, "lm_head"])
-            )
-        }
+        unscaled = [*outcome.unscaled_modules, *outcome.unscaled_stacks, "lm_head"]
+        return {"modules_to_not_convert": list(dict.fromkeys(unscaled))}

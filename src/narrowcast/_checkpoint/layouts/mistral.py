@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from narrowcast._checkpoint.layouts.base import Layout, companion, declared_block, read_storage
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.schemes import BlockShape
+from narrowcast._checkpoint.tensors.shared_schemes import BlockShape
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E4M3
 

@@ -65,7 +65,9 @@ def _activations_of(source: Source, tensor: Tensor) -> Activations:
             return WEIGHT_ONLY
         return STATIC_NVFP4 if is_nvfp4 else STATIC_FP8
     is_by_token = not is_nvfp4 and tensor.scheme.block is not None
-    return (is_by_token and dynamic_activations(tensor.scheme)) or WEIGHT_ONLY
+    if not is_by_token:
+        return WEIGHT_ONLY
+    return dynamic_activations(tensor.scheme) or WEIGHT_ONLY
 
 
 def _check_scale_order(source: Source, storage: Storage) -> None:
@@ -78,7 +80,7 @@ def _check_scale_order(source: Source, storage: Storage) -> None:
     if is_single_file_export and swizzled_shape(*storage.block_grid[1:]) == storage.block_grid[1:]:
         raise storage.data.fault(
             "is NVFP4 from ModelOpt's single-file export, which does not record whether its scales are swizzled: "
-            "convert the wide model, or an export made without the single-file options"
+            "convert the unquantized model, or an export made without the single-file options"
         )
 
 

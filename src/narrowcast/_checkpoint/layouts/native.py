@@ -18,10 +18,7 @@ from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage, unscaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped, whole
 from narrowcast._errors import CheckpointError
-from narrowcast._spec.formats import (
-    Format,
-    is_narrow,
-)
+from narrowcast._spec.formats import Format, is_narrow
 from narrowcast._spec.parts import PART_NAMES, packed_shape, parts_of
 from narrowcast._spec.schemes import Scheme
 from narrowcast._spec.serialization import format_from_record, format_record, scheme_from_record, scheme_record

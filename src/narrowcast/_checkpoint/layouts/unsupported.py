@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Entry, Header
-from narrowcast._checkpoint.disk.names import shortened
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.comfyui import declared_layers
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
 from narrowcast._checkpoint.sources.markers import (
@@ -25,7 +25,8 @@ from narrowcast._checkpoint.tensors.tensor import Tensor
 
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "hqq": "HQQ", "aqlm": "AQLM"}
 
-_TELLTALES = {
+# For each method, the endings of tensor names that only it uses.
+_METHOD_TENSORS = {
     "GPTQ or AWQ": r"qweight|qzeros|g_idx",
     "bitsandbytes": r"weight\.(absmax|quant_map|quant_state\..*)|SCB",
     "reordered groups (actorder)": r"weight_g_idx",
@@ -41,8 +42,8 @@ _TELLTALES = {
     "ModelSlim": r"deq_scale|quant_bias",
     "torch.ao": r"_packed_params\..*",
 }
-_PATTERNS = {method: re.compile(rf"(^|\.)({pattern})$") for method, pattern in _TELLTALES.items()}
-_ANY_PATTERN = re.compile(rf"(?:^|\.)({'|'.join(_TELLTALES.values())})$")
+_PATTERNS = {method: re.compile(rf"(^|\.)({pattern})$") for method, pattern in _METHOD_TENSORS.items()}
+_ANY_PATTERN = re.compile(rf"(?:^|\.)({'|'.join(_METHOD_TENSORS.values())})$")
 # Ordinary models have float parameters of these names too.
 _COMMON_NAMES = ("W_q", "scale_input", "quant_bias")
 
@@ -76,9 +77,8 @@ _FIRST_RELEASE_GROUP_KEYS = {"targets", "format", "weights", "input_activations"
 
 def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
     # Our own description of a checkpoint is complete, whatever else its config and its metadata say.
-    is_ours = any(METADATA_KEY in header.metadata for header in source.shards.values()) or _is_from_first_release(
-        source
-    )
+    has_our_metadata = any(METADATA_KEY in header.metadata for header in source.shards.values())
+    is_ours = has_our_metadata or _is_from_first_release(source)
     methods = _unknown_in(source.quantization, known_methods) if is_ours else _unreadable_methods(source, known_methods)
     for method in methods:
         raise source.fault(f"is quantized with {shortened(method)}, which cannot be read")
@@ -90,8 +90,8 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
             raise entry.fault("shows quantization with MLX, which cannot be read")
     if is_ours:
         return
-    declared_layers(source)
-    # With only wide tensors, a marker is a leftover from before the weights were decoded.
+    declared_layers(source)  # Raises for ComfyUI options that cannot be read.
+    # Where no tensor could be codes, a marker is a leftover from before the weights were decoded.
     if any(map(_may_be_codes, source.entries.values())):
         for marker in _unknown_markers(source):
             raise source.fault(f"declares quantization with {shortened(marker)}, which cannot be read")
@@ -102,17 +102,17 @@ def refuse_unknown_parts(scaled: list[Tensor], rest: list[Entry]) -> None:
     scaled_modules = {tensor.pieces[0].data.name.rpartition(".")[0] for tensor in scaled}
     unscaled_modules = {e.name.removesuffix(".weight") for e in rest if e.name.endswith(".weight") and _may_be_codes(e)}
     for entry in rest:
-        module, part = _split_module(entry.name)
-        is_part = (module in scaled_modules or module in unscaled_modules) and _PART.fullmatch(part)
-        if is_part or (module in unscaled_modules and _SCALE.fullmatch(part)):
+        module, ending = _split_module(entry.name)
+        is_part = (module in scaled_modules or module in unscaled_modules) and _PART.fullmatch(ending)
+        if is_part or (module in unscaled_modules and _SCALE.fullmatch(ending)):
             raise entry.fault(f"is part of a quantization of {module}.weight that cannot be read")
 
 
 def _is_ordinary_parameter(source: Source, entry: Entry) -> bool:
-    part = entry.name.rpartition(".")[2]
-    weight = source.entries.get(entry.name.removesuffix(part) + "weight")
+    ending = entry.name.rpartition(".")[2]
+    weight = source.entries.get(entry.name.removesuffix(ending) + "weight")
     is_beside_codes = weight is not None and _may_be_codes(weight)
-    return part in _COMMON_NAMES and entry.float_format is not None and not is_beside_codes
+    return ending in _COMMON_NAMES and entry.float_format is not None and not is_beside_codes
 
 
 def _split_module(name: str) -> tuple[str, str]:
@@ -120,8 +120,8 @@ def _split_module(name: str) -> tuple[str, str]:
     module, found, ending = name.rpartition(".weight.")
     if found:
         return module, f"weight.{ending}"
-    module, _, part = name.rpartition(".")
-    return module, part
+    module, _, ending = name.rpartition(".")
+    return module, ending
 
 
 def _may_be_codes(entry: Entry) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from narrowcast._checkpoint.layouts.compressed_tensors_config import format_of
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import ModelKind, Role, module_of
-from narrowcast._checkpoint.runtimes.records import Answer, LoadLine, fails, unknown
+from narrowcast._checkpoint.runtimes.records import LoadLine, Verdict, fails, unknown
 from narrowcast._checkpoint.tensors.scheme_names import block_kind
 
 
@@ -15,7 +15,7 @@ def command_line(command: str) -> LoadLine:
     return lambda outcome, path: f"{command} {shlex.quote(path)}"
 
 
-def vllm_findings(outcome: Outcome) -> Iterator[Answer]:
+def vllm_findings(outcome: Outcome) -> Iterator[Verdict]:
     model = outcome.model
     if outcome.split_scales:
         yield fails("it fuses layers that have different tensor scales here, and needs one")
@@ -29,7 +29,7 @@ def vllm_findings(outcome: Outcome) -> Iterator[Answer]:
                 yield fails(f"it builds {module_of(tensor.name)}, the {role.value}, without this quantization")
 
 
-def sglang_findings(outcome: Outcome) -> Iterator[Answer]:
+def sglang_findings(outcome: Outcome) -> Iterator[Verdict]:
     yield from vllm_findings(outcome)
     model = outcome.model
     if model.kind == ModelKind.MISTRAL and not any(map(model.settings, ("vision_encoder", "moe"))):

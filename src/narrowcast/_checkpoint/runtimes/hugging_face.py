@@ -5,7 +5,7 @@ from enum import Enum
 
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.models.model import Model, ModelKind, Role
-from narrowcast._checkpoint.runtimes.records import Answer, fails
+from narrowcast._checkpoint.runtimes.records import Verdict, fails
 from narrowcast._checkpoint.tensors.scheme_names import family_of
 from narrowcast._spec.formats import E4M3
 
@@ -65,7 +65,7 @@ def needs_dequantize(outcome: Outcome) -> bool:
     return len(_groups_of(outcome, experts=False)) <= 1
 
 
-def transformers_findings(outcome: Outcome) -> Iterator[Answer]:
+def transformers_findings(outcome: Outcome) -> Iterator[Verdict]:
     model = outcome.model
     for tensor in outcome.scaled:
         if model.role(tensor) == Role.ROUTER:

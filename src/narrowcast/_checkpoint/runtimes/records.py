@@ -21,7 +21,7 @@ LoadLine: TypeAlias = Callable[[Outcome, str], str]
 
 
 @dataclass(frozen=True)
-class Answer:
+class Verdict:
     """Whether a runtime loads something. `loads` is None where that is not known."""
 
     loads: bool | None
@@ -32,25 +32,27 @@ class Answer:
     rule: LayerRule | None = None
 
 
-def runs(least_sm: int | None = None, *, rocm: bool = False, rule: LayerRule | None = None) -> Answer:
-    return Answer(True, least_sm=least_sm, rocm=rocm, rule=rule)
+def runs(least_sm: int | None = None, *, rocm: bool = False, rule: LayerRule | None = None) -> Verdict:
+    return Verdict(True, least_sm=least_sm, rocm=rocm, rule=rule)
 
 
-def fails(reason: str) -> Answer:
-    return Answer(False, reason)
+def fails(reason: str) -> Verdict:
+    return Verdict(False, reason)
 
 
-def unknown(reason: str) -> Answer:
-    return Answer(None, reason)
+def unknown(reason: str) -> Verdict:
+    return Verdict(None, reason)
 
 
 @dataclass(frozen=True)
 class Row:
+    """A runtime's verdicts on some schemes in one layout: for dense layers, and for experts."""
+
     layout: str
     schemes: str
     """Globs for the names of `family_of`, with spaces between them."""
-    dense: Answer
-    experts: Answer
+    dense: Verdict
+    experts: Verdict
     activations: tuple[ActivationKind, ...] = ("none", "dynamic", "static")
     blocks: tuple[tuple[int, int], ...] = ()
     """The only block sizes for which the row holds, if it does not hold for all."""
@@ -69,7 +71,7 @@ class Runtime:
     name: str
     """As `--for` takes it, and as the architecture table has it."""
     title: str
-    otherwise: Answer
+    otherwise: Verdict
     """For scaled weights that no row describes."""
     version: str | None = None
     was_run: bool = False
@@ -82,7 +84,7 @@ class Runtime:
     """The narrow formats that it reads with no scales."""
     layer_rule: LayerRule | None = None
     """Holds for every row."""
-    findings: Callable[[Outcome], Iterable[Answer]] = lambda outcome: ()
+    findings: Callable[[Outcome], Iterable[Verdict]] = lambda outcome: ()
     """What depends on the checkpoint as a whole, and so fits no row."""
     load_line: LoadLine | None = None
     pipeline_line: Callable[[str], str] | None = None
@@ -109,7 +111,7 @@ class Runtime:
         """The runtime that loads one component of a pipeline."""
         return self.delegates.get(component.kind, self)
 
-    def answer(self, layout: str, scheme: Scheme, activations: Activations, *, experts: bool) -> Answer:
+    def verdict(self, layout: str, scheme: Scheme, activations: Activations, *, experts: bool) -> Verdict:
         for row in self.rows:
             if row.matches(layout, scheme, activations):
                 return row.experts if experts else row.dense

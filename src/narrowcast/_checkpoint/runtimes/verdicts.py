@@ -9,45 +9,45 @@ from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.models.fusion import Layer
 from narrowcast._checkpoint.models.model import Model, ModelKind, Role
-from narrowcast._checkpoint.runtimes.records import Answer, Runtime, fails, unknown
+from narrowcast._checkpoint.runtimes.records import Runtime, Verdict, fails, unknown
 from narrowcast._checkpoint.runtimes.table import CT
-from narrowcast._checkpoint.tensors.scheme_names import family_of, kind_of
+from narrowcast._checkpoint.tensors.scheme_names import family_of, stored_encoding_name
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E4M3, is_narrow
 from narrowcast._spec.schemes import Scheme
 
 
-def verdict(runtime: Runtime, outcome: Outcome) -> Answer:
+def judge(runtime: Runtime, outcome: Outcome) -> Verdict:
     return _combined(_findings(runtime, outcome))
 
 
-def pipeline_verdict(runtime: Runtime, outcomes: Sequence[Outcome]) -> Answer:
+def judge_pipeline(runtime: Runtime, outcomes: Sequence[Outcome]) -> Verdict:
     if not runtime.pipeline_line:
         # It could load only one component, and that would be the diffusion model.
         diffusion_models = [outcome for outcome in outcomes if outcome.model.kind == ModelKind.DIFFUSERS]
-        return verdict(runtime, (diffusion_models or outcomes)[0])
-    answers = []
+        return judge(runtime, (diffusion_models or outcomes)[0])
+    verdicts = []
     for outcome in outcomes:
         loader = runtime.loader_of(outcome.model)
         # The source's component loads, whatever it is, so one with no scales needs only its dtypes checked.
-        answers.append(verdict(loader, outcome) if outcome.layout else _combined(_cast_findings(loader, outcome)))
-    return _combined(answers)
+        verdicts.append(judge(loader, outcome) if outcome.layout else _combined(_cast_findings(loader, outcome)))
+    return _combined(verdicts)
 
 
-def _combined(answers: Iterable[Answer]) -> Answer:
+def _combined(verdicts: Iterable[Verdict]) -> Verdict:
     """The first failure, else the first doubt, else success on the GPUs that serve all."""
     doubt, least_sm, rocm = None, 0, True
-    for answer in answers:
-        if answer.loads is False:
-            return answer
-        if answer.loads is None:
-            doubt = doubt or answer
-        elif answer.least_sm:
-            least_sm, rocm = max(least_sm, answer.least_sm), rocm and answer.rocm
-    return doubt or Answer(True, least_sm=least_sm or None, rocm=rocm)
+    for verdict in verdicts:
+        if verdict.loads is False:
+            return verdict
+        if verdict.loads is None:
+            doubt = doubt or verdict
+        elif verdict.least_sm:
+            least_sm, rocm = max(least_sm, verdict.least_sm), rocm and verdict.rocm
+    return doubt or Verdict(True, least_sm=least_sm or None, rocm=rocm)
 
 
-def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
+def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:
     model = outcome.model
     if outcome.layout == Native.name:
         yield fails("only narrowcast reads the narrowcast layout, and other loaders may put in random weights")
@@ -68,16 +68,16 @@ def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
         yield unknown(f"narrowcast has no record of {model.name} in it")
 
 
-def _cast_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
+def _cast_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:
     if runtime.version is None:
         return
     for tensor in outcome.unscaled:
         is_narrow_weight = tensor.format and is_narrow(tensor.format) and outcome.model.role(tensor) != Role.OTHER
         if is_narrow_weight and tensor.format not in runtime.casts:
-            yield fails(f"it reads no {kind_of(tensor)} weights without scales")
+            yield fails(f"it reads no {stored_encoding_name(tensor)} weights without scales")
 
 
-def _scheme_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
+def _scheme_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:
     if outcome.layout is None:
         return
     if not runtime.rows:
@@ -96,7 +96,7 @@ def _scheme_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Answer]:
         if len(groups) > 1:
             yield fails(_mixed_layer_reason(layer))
         elif shared := groups.pop():
-            yield _layer_answer(runtime, outcome, layer, shared)
+            yield _layer_verdict(runtime, outcome, layer, shared)
 
 
 def _refusal(runtime: Runtime, model: Model, layout: str, group: Group) -> str | None:
@@ -118,26 +118,25 @@ def _mixed_layer_reason(layer: Layer) -> str:
     return f"it fuses {layer.name} with its neighbours, and refuses them unless all have one scheme"
 
 
-def _layer_answer(runtime: Runtime, outcome: Outcome, layer: Layer, group: Group) -> Answer:
+def _layer_verdict(runtime: Runtime, outcome: Outcome, layer: Layer, group: Group) -> Verdict:
     assert outcome.layout
     for tensor in layer.tensors:
         if run := outcome.unquantized_layers.matching_run(tensor, [runtime.name], group.scheme):
             return fails(f"it may build {run} without quantization")
-    question = (runtime, outcome.model, outcome.layout, layer, group.scheme, group.activations)
-    answer = _row_answer(*question)
-    if answer.loads is False:
+    verdict = _row_verdict(runtime, outcome.model, outcome.layout, layer, group.scheme, group.activations)
+    if verdict.loads is False:
         family = family_of(group.scheme)
         subject = f"{family} experts" if layer.is_experts else family
-        return replace(answer, reason=f"{subject}: {answer.reason}")
-    reason = obstacle(*question)
-    return fails(f"{layer.name}: {reason}") if reason else answer
+        return replace(verdict, reason=f"{subject}: {verdict.reason}")
+    reason = obstacle(runtime, outcome.model, outcome.layout, layer, group.scheme, group.activations)
+    return fails(f"{layer.name}: {reason}") if reason else verdict
 
 
-def _row_answer(
+def _row_verdict(
     runtime: Runtime, model: Model, layout: str, layer: Layer, scheme: Scheme, activations: Activations
-) -> Answer:
+) -> Verdict:
     are_modules = layout in runtime.expert_module_layouts and model.architecture.has("expert_modules", runtime.name)
-    return runtime.answer(layout, scheme, activations, experts=layer.is_experts and not are_modules)
+    return runtime.verdict(layout, scheme, activations, experts=layer.is_experts and not are_modules)
 
 
 def obstacle(
@@ -147,7 +146,7 @@ def obstacle(
     if reason := _stack_obstacle(runtime, model, layout, layer.tensors):
         return reason
     matrices = [piece for tensor in layer.tensors for piece in tensor.pieces]
-    for rule in (_row_answer(runtime, model, layout, layer, scheme, activations).rule, runtime.layer_rule):
+    for rule in (_row_verdict(runtime, model, layout, layer, scheme, activations).rule, runtime.layer_rule):
         if rule and (reason := rule(matrices, model)):
             return reason
     return None

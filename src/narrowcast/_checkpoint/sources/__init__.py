@@ -1,1 +1,1 @@
-"""From SRC to a model's files. `pipeline.open_model` is the way in."""
+"""From SRC to a model's files. `opening.open_model` is the way in."""

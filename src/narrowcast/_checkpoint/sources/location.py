@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowcast._checkpoint.containers.table import container_by_suffix
-from narrowcast._checkpoint.disk.names import PathLike, checked_path
+from narrowcast._checkpoint.disk.user_input import PathLike, checked_path
 from narrowcast._checkpoint.sources.folders import Folder, inner_path
 from narrowcast._checkpoint.sources.hub import MODEL_ID, open_repository, place_in_cache
 from narrowcast._checkpoint.sources.weight_files import SUFFIX

@@ -36,7 +36,7 @@ _CONTENT_HASH = re.compile(r"modelspec\.hash_.*|sshs_\w+_hash")
 
 
 def config_sections(config: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A config and those nested in it, as the parts of a multimodal model have."""
+    """A config and those nested in it, as the sub-models of a multimodal model have."""
     nested = [
         value
         for key, value in (config or {}).items()

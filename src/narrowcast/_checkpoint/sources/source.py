@@ -7,8 +7,8 @@ from typing import Any
 
 from narrowcast._checkpoint.containers.base import Entry, Header
 from narrowcast._checkpoint.containers.reading import read_header
-from narrowcast._checkpoint.disk.names import shortened
 from narrowcast._checkpoint.disk.stamps import Stamp
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.sources.folders import Folder
 from narrowcast._checkpoint.sources.location import Origin
 from narrowcast._checkpoint.sources.markers import described_in, embedded_quantization, find_quantization

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER, container_by_suffix
 from narrowcast._checkpoint.containers.unreadable import UNREADABLE_SUFFIXES, unreadable_message
 from narrowcast._checkpoint.disk.json_documents import LARGEST_INDEX
-from narrowcast._checkpoint.disk.names import shortened
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.sources.folders import Folder, inner_path
 from narrowcast._errors import CheckpointError
 

@@ -25,19 +25,23 @@ class Difference(NamedTuple):
     @property
     def relative_error(self) -> float | None:
         """None where there is an error but nothing to relate it to."""
-        ratio = self.error / self.signal if self.signal else math.inf if self.error else 0.0
+        if not self.signal:
+            return None if self.error else 0.0
+        ratio = self.error / self.signal
         return math.sqrt(ratio) if math.isfinite(ratio) else None
 
 
-def total(differences: list[Difference]) -> Difference:
-    """The same in any order."""
+def total_difference(differences: list[Difference]) -> Difference:
+    """The sum. Its terms are sorted, so the order in which threads finished does not change the rounding."""
     errors, signals, counts = zip(Difference(), *differences, strict=True)
     return Difference(sum(sorted(errors)), sum(sorted(signals)), sum(counts))
 
 
 def overall_error(differences: dict[str, Difference]) -> float | None:
     """Across the tensors that differ: those left as they were would only dilute it."""
-    return total([change for change in differences.values() if change.error or change.nonfinite]).relative_error
+    return total_difference(
+        [change for change in differences.values() if change.error or change.nonfinite]
+    ).relative_error
 
 
 def quick_difference(before: Array, after: Array | Quantized) -> Difference:

@@ -6,7 +6,7 @@ from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, Format, IntFormat, is_standard_float
 from narrowcast._spec.schemes import SCHEMES, Scheme
 
-TARGET_SCHEMES = {
+CHECKPOINT_SCHEMES = {
     **SCHEMES,
     "fp8_block_ue8m0": Scheme(E4M3, (128, 128), E8M0),
     **{
@@ -22,7 +22,7 @@ def _relatives(scheme: Scheme) -> dict[str, Scheme]:
     """The named schemes that differ from this one only in their blocks, or in the width of float scales."""
     return {
         name: known
-        for name, known in TARGET_SCHEMES.items()
+        for name, known in CHECKPOINT_SCHEMES.items()
         if known.element == scheme.element
         and known.two_level == scheme.two_level
         and (known.scale == scheme.scale or (is_standard_float(known.scale) and is_standard_float(scheme.scale)))
@@ -37,10 +37,11 @@ def describe(format: Format, scheme: Scheme | None = None) -> str:
         if known.block == scheme.block:
             return name
     block = "x".join(map(str, scheme.block)) if scheme.block else "whole"
-    return f"{scheme.element.name} {block} blocks, {scheme.scale.name} scales{', two-level' * scheme.two_level}"
+    text = f"{scheme.element.name} {block} blocks, {scheme.scale.name} scales"
+    return f"{text}, two-level" if scheme.two_level else text
 
 
-def kind_of(tensor: Tensor) -> str:
+def stored_encoding_name(tensor: Tensor) -> str:
     return describe(tensor.format, tensor.scheme) if tensor.format else tensor.pieces[0].data.dtype
 
 

@@ -14,7 +14,7 @@ from narrowcast._arrays.tagged import tagged_dtype
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_bytes, read_items
 from narrowcast._checkpoint.containers.writing import Writer
-from narrowcast._checkpoint.tensors.schemes import scheme_with
+from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, count_blocks, grid_of
 from narrowcast._spec.formats import FLOAT32, Format, is_narrow
 from narrowcast._spec.numbers import ceiling_divide, round_up
@@ -86,7 +86,7 @@ class Storage:
         return self.format.bits if self.format else self.data.bits
 
     def values(self, window: Window) -> Array:
-        """The window's values: as stored if they are wide or not floats, else decoded to float32."""
+        """The window's values: as stored if they are standard floats or not floats, else decoded to float32."""
         matrix, rows, columns = window
         if self.data.bits < 8 and self.grid.columns * self.data.bits % 8:
             return self._values_row_by_row(window)

@@ -23,7 +23,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     pieces: tuple[Storage, ...]
-    """Equal parts that hold the rows of `grid` in order. Most tensors have one."""
+    """They have one shape, and hold the rows of `grid` in order. Only experts that were cut up have several."""
     transposed: bool = False
     """Whether the pieces have the last two axes of `shape` swapped. Windows count as the pieces do."""
 
@@ -64,10 +64,10 @@ class Tensor:
         """The values of a window of another tensor that has this shape, and is `transposed` or not."""
         if transposed != self.transposed:
             return transpose(self.values(window.transposed(), self.transposed))
-        piece, part = self.locate(window)
-        if rest := window.rows[len(part.rows) :]:
-            return np.concatenate([piece.values(part), self.values(window._replace(rows=rest), transposed)])
-        return piece.values(part)
+        piece, local = self.locate(window)
+        if rest := window.rows[len(local.rows) :]:
+            return np.concatenate([piece.values(local), self.values(window._replace(rows=rest), transposed)])
+        return piece.values(local)
 
 
 def whole(piece: Storage) -> Tensor:

@@ -1,6 +1,7 @@
 """Cutting tensors into windows of bounded size.
 
-Every tensor is taken as a stack of matrices, its grid. Nothing larger than a window is ever in memory.
+Every tensor is taken as a stack of matrices, its grid. A window is a rectangle of one matrix, and nothing larger is
+ever in memory. An area is a rectangle of any size that is yet to be cut into windows.
 """
 
 import functools
@@ -88,9 +89,10 @@ def windows(area: Window, sides: tuple[int, int] = (1, 1), values: int | None = 
         for block in tiles(area, rows, columns):
             yield from windows(block, values=values)
     elif rows * len(area.columns) <= most:
-        yield from tiles(area, rows * max(1, values // (rows * len(area.columns))), len(area.columns))
+        block_rows = max(1, values // (rows * len(area.columns)))
+        yield from tiles(area, block_rows * rows, len(area.columns))
     else:
-        # Eight values of any width end on a byte.
+        # One row of blocks is too large, so it is cut too. With no blocks, the cuts fall on bytes: every 8 values.
         unit = columns if columns > 1 else 8
         yield from tiles(area, rows, unit * max(1, most // (rows * unit)))
 

@@ -1,20 +1,19 @@
-"""Opening any source: one model, or a diffusers pipeline, which is a folder of several."""
+"""A diffusers pipeline: a folder of several models, which are its components."""
 
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from narrowcast._checkpoint.disk.names import PathLike
 from narrowcast._checkpoint.sources.folders import Folder
-from narrowcast._checkpoint.sources.location import Origin, locate
+from narrowcast._checkpoint.sources.location import Origin
 from narrowcast._checkpoint.sources.side_files import (
     MODULAR_INDEX_FILE,
     PIPELINE_INDEX_FILES,
     PROVENANCE_FILE,
     is_unwanted,
 )
-from narrowcast._checkpoint.sources.source import Source, open_file, open_folder
+from narrowcast._checkpoint.sources.source import Source, open_folder
 from narrowcast._checkpoint.sources.weight_files import (
     WeightFiles,
     choose_weights,
@@ -44,14 +43,14 @@ class Pipeline:
 
     def side_files(self) -> tuple[list[str], list[str]]:
         """As `other_files`, but judged by names alone, so that it can say what to download."""
-        parts = {name: source.side_files() for name, source in self.components.items()}
-        parts |= {name: _sort_copied_component(self.folder.inner(name)) for name in self.copied_components}
-        rest = [name for name in self.folder.all_files() if _top(name) not in (*parts, PROVENANCE_FILE)]
+        by_component = {name: source.side_files() for name, source in self.components.items()}
+        by_component |= {name: _sort_copied_component(self.folder.inner(name)) for name in self.copied_components}
+        rest = [name for name in self.folder.all_files() if _top(name) not in (*by_component, PROVENANCE_FILE)]
         # Outside the components, weights are single-file copies or spare models, which no loader of the pipeline reads.
         spare = {_top(name) for name in rest if is_weights(name)}
         unwanted = [name for name in rest if _top(name) in spare or is_unwanted(name)]
         wanted = list(set(rest).difference(unwanted))
-        for component, (kept, dropped) in parts.items():
+        for component, (kept, dropped) in by_component.items():
             wanted += (f"{component}/{name}" for name in kept)
             unwanted += (f"{component}/{name}" for name in dropped)
         return wanted, unwanted
@@ -61,32 +60,7 @@ class Pipeline:
         return self.folder.divide(*self.side_files())
 
 
-def open_model(
-    src: PathLike,
-    *,
-    revision: str | None = None,
-    subfolder: PathLike | None = None,
-    variant: str | None = None,
-    weights_only: bool = False,
-) -> Source | Pipeline:
-    """A file, a folder or a model id. With `weights_only`, the files that a conversion copies are not downloaded."""
-    place, origin = locate(src, revision, subfolder, variant)
-    if isinstance(place, Path):
-        return open_file(place)
-    model = _open_pipeline(place, origin, variant) or open_folder(place, choose_weights(place, variant), origin)
-    if not weights_only:
-        place.fetch(model.side_files()[0])
-    return model
-
-
-def by_prefix(model: Source | Pipeline) -> dict[str, Source]:
-    """Each model in a source, under what goes before the names of its tensors and shards: `unet/`, or nothing."""
-    if isinstance(model, Source):
-        return {"": model}
-    return {f"{name}/": source for name, source in model.components.items()}
-
-
-def _open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipeline | None:
+def open_pipeline(folder: Folder, origin: Origin, variant: str | None) -> Pipeline | None:
     """None if there is no index, or if the one model lies in the root, as in the earliest pipelines."""
     index_name = next(filter(folder.has, PIPELINE_INDEX_FILES), None)
     if not index_name:

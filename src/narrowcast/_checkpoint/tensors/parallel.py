@@ -23,7 +23,7 @@ _Item = TypeVar("_Item")
 
 
 def usable_threads(asked: int) -> int:
-    """How many threads `for_each` would try to run now. Under `ulimit -v` there is room for only a few."""
+    """How many threads `for_each_window` would try to run now. Under `ulimit -v` there is room for only a few."""
     for count in range(min(asked, _MOST_THREADS), 1, -1):
         try:
             # The pages are never touched, so this takes no memory.
@@ -34,25 +34,33 @@ def usable_threads(asked: int) -> int:
     return 1
 
 
-def for_each(items: Iterable[tuple[_Item, Window]], work: Callable[[_Item, Window], None], threads: int) -> int:
+def for_each_window(items: Iterable[tuple[_Item, Window]], work: Callable[[_Item, Window], None], threads: int) -> int:
     """Call `work` on every item's window, with a bound on the values in flight. Stop at the first error or Ctrl-C.
 
     Returns how many threads ran. The calling thread is one of them.
     """
     pending = iter(items)
+    # Only the thread that holds `taking` waits on `room`, so windows start in order and one `notify` is enough.
     taking, room = threading.Lock(), threading.Condition()
     errors: list[BaseException] = []
     in_flight = 0
 
+    def may_start(window: Window) -> bool:
+        # A window that is over the bound by itself runs alone.
+        return in_flight == 0 or in_flight + window.size <= _VALUES_IN_MEMORY
+
     def take() -> tuple[_Item, Window] | None:
+        """The next item, once there is room for its window. None when the work is over."""
         nonlocal in_flight
         with taking:
-            item = None if errors else next(pending, None)
-            if item:
-                with room:
-                    room.wait_for(lambda: errors or not in_flight or in_flight + item[1].size <= _VALUES_IN_MEMORY)
-                    in_flight += item[1].size
-            return None if errors else item
+            taken = None if errors else next(pending, None)
+            if taken is None:
+                return None
+            _, window = taken
+            with room:
+                room.wait_for(lambda: errors or may_start(window))
+                in_flight += window.size
+            return None if errors else taken
 
     def stop(error: BaseException) -> None:
         with room:
@@ -61,12 +69,14 @@ def for_each(items: Iterable[tuple[_Item, Window]], work: Callable[[_Item, Windo
 
     def drain() -> None:
         nonlocal in_flight
+        # The windows are the parallelism here, so each kernel runs on the thread that calls it.
         was_alone, this_thread.alone = this_thread.alone, True
         try:
-            while item := take():
-                work(*item)
+            while taken := take():
+                item, window = taken
+                work(item, window)
                 with room:
-                    in_flight -= item[1].size
+                    in_flight -= window.size
                     room.notify()
         except BaseException as error:
             stop(error)
