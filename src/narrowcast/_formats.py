@@ -1,5 +1,5 @@
-"""Pickles look for these classes under this name. Import them from `_spec.formats`."""
+"""Pickles look for these names here. Import them from `_spec.formats`."""
 
-from narrowcast._spec.formats import ExponentFormat, FloatFormat, Format, IntFormat
+from narrowcast._spec.formats import ExponentFormat, FloatFormat, Format, IntFormat, get_format
 
-__all__ = ["ExponentFormat", "FloatFormat", "Format", "IntFormat"]
+__all__ = ["ExponentFormat", "FloatFormat", "Format", "IntFormat", "get_format"]

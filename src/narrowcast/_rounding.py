@@ -1,4 +1,4 @@
-"""Pickles look for these classes under this name. Import them from `_spec.rounding`."""
+"""Pickles look for this name here. Import it from `_spec.rounding`."""
 
 from narrowcast._spec.rounding import Stochastic
 

@@ -1,5 +1,5 @@
-"""Pickles look for these classes under this name. Import them from `_spec.schemes`."""
+"""Pickles look for these names here. Import them from `_spec.schemes`."""
 
-from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.schemes import Scheme, get_scheme
 
-__all__ = ["Scheme"]
+__all__ = ["Scheme", "get_scheme"]

@@ -64,6 +64,12 @@ def test_its_parts_are_checked():
         nc.quantize(np.ones(SHAPE), q.scheme)
 
 
+def test_a_scheme_without_the_part_does_not_store_it():
+    q = nc.quantize(np.ones(SHAPE), "nvfp4")
+    assert q.zero_points is None
+    oracle.assert_same(nc.dequantize(nc.Quantized(**vars(q))), np.ones(SHAPE, np.float32))
+
+
 def test_torch_traces_it():
     torch = pytest.importorskip("torch")
     importlib.import_module("narrowcast.torch")

@@ -179,6 +179,12 @@ def test_meta_tensors_get_the_real_shapes(name):
         assert describe(result) == describe(CALLS[name](nc, torch.ones(shape)))
 
 
+def test_a_meta_tensor_takes_its_scales_and_seed_from_the_host():
+    x, scale, rounding = torch.empty(2, 32, device="meta"), torch.tensor(2.0), nc.Stochastic(torch.tensor(5))
+    assert nc.encode(x, "e4m3", scale=scale, rounding=rounding).is_meta
+    assert nc.quantize(x, "nvfp4", tensor_scale=scale).data.is_meta
+
+
 def test_meta_tensors_are_checked():
     x = torch.empty(4, device="meta")
     with pytest.raises(ValueError, match="interleaved"):

@@ -11,7 +11,7 @@ from narrowcast._backends.cpu.target import Processor
 from narrowcast._backends.webgpu.printer import WgslPrinter
 from narrowcast._ir.memory import Kernel
 from narrowcast._ir.operations import OPERATIONS, Kind, Operation
-from narrowcast._ir.types import BOOL, U32, Type
+from narrowcast._ir.types import BOOL, F32, U32, Type
 from narrowcast._ir.values import constant, node, patterns, select
 from narrowcast._ir.verifier import InvalidKernelError
 from tests import oracle
@@ -115,6 +115,22 @@ def test_a_row_with_a_definition_is_all_that_a_new_operation_needs(backend, monk
     a, b = operand_pairs(np.dtype("u4"))
     found = run(backend, average, a=a, b=b, result=np.zeros_like(a))["result"]
     assert found.tolist() == [(x + y) // 2 for x, y in zip(a.tolist(), b.tolist(), strict=True)]
+
+
+@on_every_printer
+def test_a_definition_may_use_floats_and_other_definitions(backend, monkeypatch):
+    def definition(a, b):
+        return (a.bitcast(F32) * b.bitcast(F32)).raw.saturating_subtract(3)
+
+    row = OPERATIONS["saturating_subtract"]._replace(fold=None, definition=definition)
+    monkeypatch.setitem(OPERATIONS, "below_product", row)
+
+    def compute(step, left, right, result):
+        return [step.store(result, node("below_product", U32, step.tiling.lanes, (step.load(left), step.load(right))))]
+
+    a, b = np.float32([[0, 1.5, 1e-30, 3], [7, 2.25, 1e-12, 0.1]])
+    found = run(backend, compute, a=a, b=b, result=np.zeros(4, np.uint32))["result"]
+    assert found.tolist() == [max(bits - 3, 0) for bits in (a * b).view(np.uint32).tolist()]
 
 
 def test_an_unknown_operation_cannot_be_traced():

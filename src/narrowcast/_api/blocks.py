@@ -6,7 +6,7 @@ from narrowcast._api.arguments import ArrayLike, same_library, standard_float
 from narrowcast._api.dispatch import dispatched
 from narrowcast._api.plans import Plan, backend_for, cached, planned, prepare, skip
 from narrowcast._api.quantize_plans import FakeQuantizePlan, QuantizePlan, checked_work
-from narrowcast._api.quantized import PartTypes, Quantized, arrays_of, check_parts, part_types
+from narrowcast._api.quantized import PartTypes, Quantized, arrays_of, check_parts
 from narrowcast._api.results import Result, result_of
 from narrowcast._api.scalars import TensorScaleLike
 from narrowcast._arrays.adoption import adopt
@@ -15,8 +15,11 @@ from narrowcast._backends.base import Run
 from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.grid import arrange
 from narrowcast._spec.formats import FormatLike
+from narrowcast._spec.parts import PART_NAMES
 from narrowcast._spec.rounding import Rounding
 from narrowcast._spec.schemes import Scheme
+
+_FURTHER_PARTS = tuple(name for name in PART_NAMES if name != "data")
 
 
 @planned()
@@ -59,17 +62,18 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
     """Each code's value times its block's scale, in a wide `dtype`. Finite products saturate at its range."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be a Quantized, not {type(q).__name__}")
-    given = arrays_of(q)
     library, data = adopt(q.data)
     operands = {"data": data}
-    for name, array in given.items():
-        if name != "data":
-            operands[name] = same_library(name, array, library, "data")
-    result, run = _plan_dequantize(library, q.scheme, q.shape, part_types(operands), dtype, backend)
+    types = [("data", data.dtype, data.shape)]
+    for name in _FURTHER_PARTS:
+        if (given := getattr(q, name)) is not None:
+            operands[name] = array = same_library(name, given, library, "data")
+            types.append((name, array.dtype, array.shape))
+    result, run = _plan_dequantize(library, q.scheme, q.shape, tuple(types), dtype, backend)
     if out is None:
         out = result.allocate()
     else:
-        result.check(out, list(given.values()))
+        result.check(out, list(arrays_of(q).values()))
     operands["result"] = out
     run(operands)
     return library.deliver(out)

@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast, get_origin
 
 from narrowcast import _hooks
 from narrowcast._arrays.adoption import adapter_name
@@ -32,9 +32,9 @@ CALLS: dict[str, Call] = {}
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is reading this, rather than Python running it."""
-    compiler = sys.modules.get("torch.compiler")
     # While torch is still being imported, the module may lack the function.
-    return bool(getattr(compiler, "is_dynamo_compiling", bool)())
+    test = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
+    return test is not None and test()
 
 
 class _Tests(dict[type, Callable[[Any], bool] | None]):
@@ -48,6 +48,15 @@ class _Tests(dict[type, Callable[[Any], bool] | None]):
 is_watched = _Tests()
 
 
+def _without_tags(signature: inspect.Signature) -> inspect.Signature:
+    """What `help` shows. The tags of `Annotated` are for `planned` and `_torch`."""
+    parameters = [
+        parameter.replace(annotation=Any) if get_origin(parameter.annotation) is Annotated else parameter
+        for parameter in signature.parameters.values()
+    ]
+    return signature.replace(parameters=parameters)
+
+
 def public_function(declared: Callable[..., Any], call: Call) -> Callable[..., Any]:
     """What users call. It has the name and the docstring of `declared`."""
     name, direct = declared.__name__, call.direct
@@ -58,14 +67,14 @@ def public_function(declared: Callable[..., Any], call: Call) -> Callable[..., A
     def function(first: Any = _ABSENT, /, *arguments: Any, **options: Any) -> Any:
         if first is _ABSENT:
             if first_name not in options:
-                # Python words the TypeError.
+                # Called so that Python raises its usual TypeError for a missing argument.
                 return declared(**options)
             first = options.pop(first_name)
         if is_compiling() or ((test := is_watched[type(first)]) and test(first)):
             return _hooks.torch_routing().route(name, first, arguments, options)
         return direct(first, arguments, options)
 
-    function.__signature__ = call.signature  # type: ignore[attr-defined]
+    function.__signature__ = _without_tags(call.signature)  # type: ignore[attr-defined]
     function.__annotations__ = declared.__annotations__ | {"return": call.signature.return_annotation}
     return function
 

@@ -38,41 +38,46 @@ class ArrayType(NamedTuple):
 class Plan(ABC, Generic[_Result]):
     @abstractmethod
     def execute(self, operands: dict[str, Any], given: Any, out: Array) -> _Result:
-        """`operands` has the input as "source", and the scalars. `given` is the input as the caller holds it."""
+        """`operands` has the input as "source", and the scalars.
+
+        `given` is the input before any contiguous copy, to check that `out` does not overlap it.
+        """
 
 
 def cached(make: Callable[_Parameters, _Made]) -> Callable[_Parameters, _Made]:
     """Like `lru_cache`, but it tells apart formats that differ only in name, and lets unhashable arguments through."""
-    uncached = cast(Callable[..., _Made], make)
+    return cast(Callable[_Parameters, _Made], _Cache(make).find)
 
-    @functools.lru_cache(_CACHED_PLANS, typed=True)
-    def by_equality(*arguments: Any, **options: Any) -> tuple[_Made, list[tuple[int, Any]]]:
+
+class _Cache(Generic[_Made]):
+    def __init__(self, make: Callable[..., _Made]) -> None:
+        self._make = make
+        self.by_equality = functools.lru_cache(_CACHED_PLANS, typed=True)(self._made_with_records)
+        self._by_names = functools.lru_cache(_CACHED_PLANS, typed=True)(self._made_for_names)
+        _settings.on_reload += [self.by_equality.cache_clear, self._by_names.cache_clear]
+
+    def _made_with_records(self, /, *arguments: Any, **options: Any) -> tuple[_Made, list[tuple[int, Any]]]:
         """The plan, and the formats and schemes from which it took its names, each with its position."""
         given = enumerate((*arguments, *options.values()))
         records = [(position, argument) for position, argument in given if format_names([argument])]
-        return uncached(*arguments, **options), records
+        return self._make(*arguments, **options), records
 
-    @functools.lru_cache(_CACHED_PLANS, typed=True)
-    def by_names(names: tuple[str, ...], /, *arguments: Any, **options: Any) -> _Made:
-        return uncached(*arguments, **options)
+    def _made_for_names(self, names: tuple[str, ...], /, *arguments: Any, **options: Any) -> _Made:
+        return self._make(*arguments, **options)
 
-    _settings.on_reload += [by_equality.cache_clear, by_names.cache_clear]
-
-    def find(*arguments: Any, **options: Any) -> _Made:
+    def find(self, /, *arguments: Any, **options: Any) -> _Made:
         try:
-            found, records = by_equality(*arguments, **options)
+            found, records = self.by_equality(*arguments, **options)
             for position, record in records:
                 given = (*arguments, *options.values())
                 # An equal record may have other names. Most calls pass the same object, and need not look.
                 if given[position] is not record:
-                    return by_names(format_names(given), *arguments, **options)
+                    return self._by_names(format_names(given), *arguments, **options)
             return found
         except TypeError:
             pass
         # Perhaps an argument had no hash. The checks say what is wrong with it.
-        return uncached(*arguments, **options)
-
-    return cast(Callable[_Parameters, _Made], find)
+        return self._make(*arguments, **options)
 
 
 def planned(
@@ -80,7 +85,7 @@ def planned(
 ) -> Callable[[Callable[_Parameters, Plan[_Result]]], Callable[_Parameters, _Result]]:
     """Makes a public call of the function that plans it. That function's signature and docstring are the call's.
 
-    It runs only when its plan is not cached, and never sees an operand. Its first argument arrives as an `ArrayType`,
+    It runs only when its plan is not cached, so it sees no array or scale. Its first argument arrives as an `ArrayType`,
     and a scale or a `Stochastic` as a `Scalar`. `out` goes straight to the plan's `execute`.
     """
 
@@ -93,9 +98,11 @@ def planned(
         }
         takes_out, takes_rounding = "out" in signature.parameters, "rounding" in signature.parameters
 
-        @cached
-        def find(library: Library, dtype: Any, shape: Shape, /, *arguments: Any, **options: Any) -> Plan[_Result]:
+        def make(library: Library, dtype: Any, shape: Shape, /, *arguments: Any, **options: Any) -> Plan[_Result]:
             return make_plan(ArrayType(library, dtype, tuple(shape)), *arguments, **options)
+
+        cache = _Cache(make)
+        by_equality = cache.by_equality
 
         def direct(first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> _Result:
             library, source = adopt(first)
@@ -109,7 +116,15 @@ def planned(
                         options[name] = bind_scale(name, value, scales[name], library, operands)
                 if takes_rounding and type(options.get("rounding")) is Stochastic:
                     options["rounding"] = bind_seed(options["rounding"], library, operands)
-            return find(library, source.dtype, source.shape, *arguments, **options).execute(operands, first, out)
+            needs_find: object
+            # Most calls name their formats by strings, and a small one would notice the cost of `find`.
+            try:
+                plan, needs_find = by_equality(library, source.dtype, source.shape, *arguments, **options)
+            except TypeError:
+                needs_find = True
+            if needs_find:
+                plan = cache.find(library, source.dtype, source.shape, *arguments, **options)
+            return plan.execute(operands, first, out)
 
         (result_type,) = get_args(signature.return_annotation)
         call = Call(signature.replace(return_annotation=result_type), direct, passes_gradient)

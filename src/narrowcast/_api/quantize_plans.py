@@ -11,13 +11,13 @@ from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Backend, Run
 from narrowcast._kernels.blocks.grid import WHOLE, BlockShape, arrange
 from narrowcast._kernels.blocks.maxima import Largest, TensorScale
-from narrowcast._kernels.blocks.quantize import Quantize
+from narrowcast._kernels.blocks.quantize import WRITTEN_PARTS, Quantize
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.operands import Scalar, ValueType
 from narrowcast._spec.formats import get_format
 from narrowcast._spec.numbers import float32_value
 from narrowcast._spec.parts import blocks_shape, parts_of
-from narrowcast._spec.schemes import AsymmetricScheme, can_search, get_scheme, rules_for
+from narrowcast._spec.schemes import can_search, get_scheme, rules_for
 
 _ONE_BLOCK = BlockShape(1, WHOLE)
 
@@ -25,8 +25,8 @@ _ONE_BLOCK = BlockShape(1, WHOLE)
 def checked_work(x: ArrayType, scheme: Any, rule: Any, tensor_scale: Scalar | None, rounding: Any) -> Quantize:
     """The work as it was asked for. Its block is set later, since the lengths of `x` may be symbols."""
     scheme, type = get_scheme(scheme), value_type(x.dtype)
-    if isinstance(scheme, AsymmetricScheme):
-        raise ValueError("a scheme with zero points can only be decoded")
+    if unwritten := [part.name for part in parts_of(scheme) if part.name not in WRITTEN_PARTS]:
+        raise ValueError(f"a scheme with {' and '.join(unwritten)} can only be decoded")
     if not x.shape:
         raise ValueError("x must have at least one axis: a 0-d array cannot be packed")
     if tensor_scale and not scheme.two_level:
@@ -44,7 +44,7 @@ def prepare_largest(backend: Backend[Any], library: Library, type: ValueType, sh
 
 
 class _Kernels:
-    """The work's own kernel. Before it may come two that find a tensor scale, and one for large blocks' maxima."""
+    """Up to four kernels, in order: the array's maximum, the tensor scale, large blocks' maxima, and the work's own."""
 
     def __init__(self, x: ArrayType, work: Quantize, backend: str | None) -> None:
         library, scheme = x.library, work.scheme
@@ -67,9 +67,10 @@ class _Kernels:
             work = replace(work, rule=rules_for(scheme)[0])
         matrices, block = arrange(scheme, x.shape)
         launches = chosen.schedule.quantize(replace(work, block=block), matrices)
-        *first, self._quantize = (prepare(chosen, library, launch) for launch in launches)
-        if first:
-            self._find_maxima, self._maxima_shape = first[0], blocks_shape(scheme, x.shape)
+        self._quantize = prepare(chosen, library, launches[-1])
+        if len(launches) == 2:
+            self._find_maxima = prepare(chosen, library, launches[0])
+            self._maxima_shape = blocks_shape(scheme, x.shape)
 
     def run(self, operands: dict[str, Any]) -> None:
         """A tensor scale that had to be found is left in `operands`, on the device."""

@@ -64,7 +64,8 @@ class Quantized:
     scheme: Scheme
     shape: Shape
     tensor_scale: Array
-    zero_points: Array
+    # Only a scheme that has such a part stores it, so that `Quantized(**vars(q))` makes an ordinary `q` again.
+    zero_points: Array = None
 
     def __init__(
         self, data: Array, scales: Array, *, scheme: Scheme | str, shape: Sequence[int], tensor_scale: Any = None
@@ -93,8 +94,9 @@ def _fill(q: Quantized, scheme: Scheme, shape: Shape, arrays: Mapping[str, Array
     store = object.__setattr__
     store(q, "scheme", scheme)
     store(q, "shape", shape)
-    for name in PART_NAMES:
-        store(q, name, arrays.get(name))
+    store(q, "tensor_scale", None)
+    for name, array in arrays.items():
+        store(q, name, array)
 
 
 def _check_and_fill(q: Quantized, scheme: Scheme | str, shape: Sequence[int], given: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from narrowcast._api.arguments import same_library
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library
-from narrowcast._backends.device import HOST
+from narrowcast._backends.device import HOST, META
 from narrowcast._codecs.scales import LARGEST_TENSOR_SCALE, LEAST_TENSOR_SCALE
 from narrowcast._kernels.operands import Scalar
 from narrowcast._spec.dtypes import dtype_name
@@ -66,7 +66,7 @@ def _checked_array(name: str, value: Array, dtype: str, library: Library) -> Arr
         error = ValueError if array.shape else TypeError
         found = f"one of shape {tuple(array.shape)} and dtype {dtype_name(array.dtype)}"
         raise error(f"{name} must be a number or a 0-d {dtype} array, not {found}")
-    if own_library is not library and own_library.device == library.device == HOST:
+    if own_library is not library and own_library.device == HOST and library.device in (HOST, META):
         return library.from_host(np.frombuffer(own_library.read(array, 0, array.nbytes), dtype).reshape(()))
     return same_library(name, value, library, "the input")
 

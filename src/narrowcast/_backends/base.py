@@ -1,6 +1,7 @@
 """What the layers above see of a back end."""
 
 import functools
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
@@ -37,8 +38,14 @@ def picker(names: Sequence[str]) -> Callable[[Operands], Sequence[Any]]:
         return itemgetter(*names)
     # `itemgetter` takes no empty list, and gives no tuple for one name.
     if names:
-        return lambda operands: (operands[names[0]],)
+        (name,) = names
+        return lambda operands: (operands[name],)
     return lambda operands: ()
+
+
+def as_words(numbers: Sequence[int]) -> bytes:
+    """Numbers that every launch of a plan passes. Packed once, they cost a small call less."""
+    return struct.pack(f"{len(numbers)}Q", *numbers)
 
 
 class Backend(ABC, Generic[Program]):

@@ -25,6 +25,10 @@ from narrowcast._spec.numbers import ceiling_divide, is_power_of_two, largest_po
 
 _SHORT_INDEX_LIMIT = 2**31
 _WIDEST_ELEMENT_BYTES = 8
+_NARROW_TILE_COLUMNS, _TALL_TILE_ROWS = 1024, 64
+"""A tile that only finds maxima ends with an atomic store. To pay for that, a narrow one is made tall."""
+_MOST_ROWS_IN_FLIGHT = 128
+"""A tile one step wide touches a cache line in each row, and more lines than this are gone by its second pass."""
 
 
 class Cut(NamedTuple):
@@ -65,7 +69,7 @@ class Schedule(ABC):
         """The cut for work whose steps need nothing from each other."""
 
     def threads_within_block(self, steps: int) -> int:
-        """The thread group for a tile of such work that has to end where a block does."""
+        """The thread group for a tile of `along_rows` work that has to end where a block does."""
         return 1
 
     def threads_for_maximum(self, steps: int, is_scan: bool) -> int:
@@ -101,9 +105,8 @@ class Schedule(ABC):
         lanes = _fitted_lanes(self.scan_lanes, shape, block)
         columns = self._scanned_columns(shape, block, lanes)
         rows = 1
-        # A tile that is narrow is made tall, so that it has enough to do.
-        if block.rows != 1 and columns < 1024 and self._can_span(64, shape):
-            rows = 64 if block.rows == WHOLE else math.gcd(block.rows, 64)
+        if block.rows != 1 and columns < _NARROW_TILE_COLUMNS and self._can_span(_TALL_TILE_ROWS, shape):
+            rows = _TALL_TILE_ROWS if block.rows == WHOLE else math.gcd(block.rows, _TALL_TILE_ROWS)
         thread_group = 1
         if block.per_step(lanes) == 1:
             thread_group = self.threads_for_maximum(rows * ceiling_divide(columns, lanes), is_scan=True)
@@ -119,9 +122,9 @@ class Schedule(ABC):
         columns = shape.columns if block.columns == WHOLE else block.columns
         if steps_cross_blocks:
             columns = lanes
-        is_cached = rows * columns <= self.largest_cached_tile and (rows <= 128 or not steps_cross_blocks)
+        is_cached = rows * columns <= self.largest_cached_tile and (rows <= _MOST_ROWS_IN_FLIGHT or not steps_cross_blocks)
         if not searches and not (is_cached and self._can_span(rows - 1, shape)):
-            second = replace(work, looks_up=True)
+            second = replace(work, maxima_precomputed=True)
             cut = self._cut_by_blocks(second, shape, block, self.scan_lanes)
             return [
                 self.largest(Largest(work.source_type, block), shape),
@@ -144,7 +147,7 @@ class Schedule(ABC):
         if block.per_step(lanes) > 1:
             return lanes
         if block.columns != WHOLE:
-            is_long_and_even = block.columns % 1024 == 0
+            is_long_and_even = block.columns % _NARROW_TILE_COLUMNS == 0
             return math.gcd(block.columns, self.scan_columns) if is_long_and_even else block.columns
         if shape.all_rows > 1:
             return min(self.scan_columns, max(next_power_of_two(shape.columns), lanes))

@@ -37,7 +37,7 @@ class BlockScales(NamedTuple):
         return stored * self.parts["tensor_scale"].bitcast(F32) if "tensor_scale" in self.parts else stored
 
     def encode(self, values: Value, source: Format, amax: Value, rounding: str, noise: Value | None) -> Value:
-        """The codes of `quotients`, as one node. Where a block is not finite they are open."""
+        """The codes of `quotients`, as one node. Where a block is not finite they are unspecified."""
         operands = [*self.parts.values(), amax] if noise is None else [*self.parts.values(), amax, noise]
         return node(
             "block_encode", U8, values.lanes, [values, *operands], (self.scheme, tuple(self.parts), source, rounding)

@@ -26,10 +26,15 @@ def in_order(
     return ordered
 
 
-def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> tuple[Value, ...]:
-    """The graph with each node replaced by what `rule` makes of it, once its operands have been."""
-    replaced: dict[Value, Value] = {}
-    for value in in_order(roots):
+def rewrite(
+    roots: Sequence[Value], rule: Callable[[Value], Value | None], finished: Sequence[Value] = ()
+) -> tuple[Value, ...]:
+    """The graph with each node replaced by what `rule` makes of it, once its operands have been.
+
+    The `finished` nodes, and all behind them, stay as they are.
+    """
+    replaced = {value: value for value in finished}
+    for value in in_order(roots, replaced):
         operands = tuple(replaced[operand] for operand in value.operands)
         rebuilt = value
         if operands != value.operands:

@@ -9,7 +9,7 @@ on the store. Where no value flows between two of them, `control.after` makes th
     written = store("scratch", value, offset, size)
     again = load("scratch", value.type, value.lanes, offset, after(size, written))
 
-The verifier refuses a kernel that leaves such an order open.
+The verifier refuses a kernel that leaves such an order unspecified.
 """
 
 from collections.abc import Iterable

@@ -1,6 +1,6 @@
 """Every operation of the IR, and what it means on every target.
 
-Integers wrap. Floats are IEEE 754, rounded to nearest even, with subnormals; which NaN comes out is left open.
+Integers wrap. Floats are IEEE 754, rounded to nearest even, with subnormals; which NaN comes out is unspecified.
 """
 
 import operator
@@ -174,7 +174,7 @@ OPERATIONS = {
         "a x b + c, rounded once. It needs `Target.multiply_add`.", Kind.LANEWISE, _uniform(3, *_FLOATS)
     ),
     "minimum": Operation(
-        "The lesser. For floats it is open if either is NaN, or both are zeros.",
+        "The lesser. For floats it is unspecified if either is NaN, or both are zeros.",
         Kind.LANEWISE,
         _uniform(2, *_NUMBERS),
         fold=min,
@@ -194,7 +194,7 @@ OPERATIONS = {
     "or": Operation("Bit by bit.", Kind.LANEWISE, _uniform(2, *_BITS), fold=operator.or_, identity=0, commutes=True),
     "xor": Operation("Bit by bit.", Kind.LANEWISE, _uniform(2, *_BITS), fold=operator.xor, identity=0, commutes=True),
     "shift_left": Operation(
-        "a << b. It is open unless b is less than the width.",
+        "a << b. It is unspecified unless b is less than the width.",
         Kind.LANEWISE,
         _uniform(2, *_INTEGERS),
         fold=lambda a, b: a << (b % 64),

@@ -58,7 +58,7 @@ class Step:
         return self.row * memory.number("columns", self.tiling.index) + self.column
 
     def _access(self, buffer: Buffer) -> tuple[Value, Value, bool, int]:
-        """The last arguments of a load or a store."""
+        """The offset, size, `regular` and `column_bits` of a load or a store."""
         tiling = self.tiling
         pitch = buffer.size_of(memory.number("columns", tiling.index), buffer.row_multiple)
         if tiling.regular:
@@ -66,6 +66,7 @@ class Step:
             size = self.count
         else:
             size = buffer.size_of(self.count, multiple=4 if buffer.packing == "interleaved" else 1)
+        # A tile of several rows goes down them, so a CPU prefetches rows below, and not bytes further on.
         column_bits = 0 if tiling.tile_rows == 1 else buffer.stored_bits
         return self.row * pitch + buffer.offset_of(self.column), size, tiling.regular, column_bits
 

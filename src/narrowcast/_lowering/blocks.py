@@ -11,7 +11,6 @@ from narrowcast._ir.values import Value, select
 from narrowcast._lowering.casts import encodes_in_short_lanes
 from narrowcast._lowering.target import Target
 from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, has_nan, least_positive
-from narrowcast._spec.schemes import AsymmetricScheme
 
 
 def lower_blocks(value: Value, target: Target) -> Value | None:
@@ -66,7 +65,8 @@ def _may_overflow(blocks: BlockScales, wide: Format) -> Value:
 def _products(blocks: BlockScales, codes: Value, wide: Format, target: Target) -> Value:
     """Saturation costs more than the product, so it is left to the rare steps that may need it."""
     careful = blocks.products(codes, wide)
-    if isinstance(blocks.scheme, AsymmetricScheme):
+    if not blocks.parts.keys() <= {"scales", "tensor_scale"}:
+        # The forms below are only a code times a scale.
         return careful
     element, scale = blocks.scheme.element, blocks.values
     may_overflow = _may_overflow(blocks, wide)

@@ -1,5 +1,6 @@
 """Small local rewrites, each of which fits one operation to a target."""
 
+from narrowcast._ir.graph import rewrite
 from narrowcast._ir.operations import OPERATIONS
 from narrowcast._ir.types import U8, U64
 from narrowcast._ir.values import Value, concatenate, interleave, node, shuffle
@@ -14,7 +15,8 @@ def expand_definition(value: Value, target: Target) -> Value | None:
     definition = OPERATIONS[value.operation].definition
     if definition is None or value.operation in target.operations:
         return None
-    expanded: Value = definition(*value.operands)
+    # The definition may use other operations that have one.
+    (expanded,) = rewrite([definition(*value.operands)], lambda inner: expand_definition(inner, target), value.operands)
     return expanded
 
 

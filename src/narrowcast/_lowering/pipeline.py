@@ -26,6 +26,8 @@ def _rules(target: Target) -> Iterator[Callable[[Value], Value | None]]:
     yield partial(lower_blocks, target=target)
     yield partial(lower_scaled_divide, target=target)
     if not target.floats:
+        # A definition may use floats. The codecs use definitions in turn, so this pass comes again below.
+        yield partial(expand_definition, target=target)
         yield lower_float
     yield partial(lower_conversion, target=target)
     yield partial(expand_definition, target=target)

@@ -1,6 +1,6 @@
 """Number formats as plain records. Every limit derives from the fields, so a new built-in is one line here.
 
-Each class sets `__module__` to the name that pickles know it by.
+Each class sets `__module__` to the name that pickles know it by. `torch.load` matches classes by that name.
 """
 
 import math

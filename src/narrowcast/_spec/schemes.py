@@ -77,6 +77,9 @@ class AsymmetricScheme(Scheme):
         super().__init__(element, block, scale)
         object.__setattr__(self, "zero_point", get_format(zero_point))
 
+    def __repr__(self) -> str:
+        return f"Asymmetric{super().__repr__()[:-1]}, zero_point={self.zero_point.name!r})"
+
 
 def _checked_block(block: tuple[int, int] | None, element: Format) -> tuple[int, int] | None:
     if block is None:

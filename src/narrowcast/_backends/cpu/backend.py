@@ -6,7 +6,7 @@ import struct
 from dataclasses import replace
 
 from narrowcast import _settings
-from narrowcast._backends.base import Backend, Memory, Operands, Run, picker
+from narrowcast._backends.base import Backend, Memory, Operands, Run, as_words, picker
 from narrowcast._backends.cpu import nontemporal
 from narrowcast._backends.cpu.compiler import Compiler, host_processor
 from narrowcast._backends.cpu.printer import LlvmPrinter
@@ -47,17 +47,18 @@ class CpuBackend(Backend[int]):
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
         # These are local names because a small call would notice each attribute lookup.
-        work, items, geometry = launch.work, launch.items, launch.geometry
+        work, items, geometry = launch.work, launch.items, as_words(launch.geometry)
         kernel, pool = self.program(work, launch.tiling), _pool()
         run, address = pool.run, memory.address
         arrays, numbers = picker(work.buffers), picker(work.numbers)
-        pack_job = struct.Struct(f"{JOB_FIELDS + len(work.buffers) + len(geometry) + len(work.numbers)}Q").pack
+        pack_job = struct.Struct(f"{8 * JOB_FIELDS}s{len(work.buffers)}Q{len(geometry)}s{len(work.numbers)}Q").pack
+        whole_job = as_words([kernel, items, items, 0, 0])
         most_threads = min(items, launch.elements // _ELEMENTS_PER_THREAD)
         largest_chunk = max(1, _LARGEST_CHUNK * items // launch.elements)
         may_bypass_cache = nontemporal.may_pay(launch, self.processor)
 
         def run_alone(operands: Operands) -> None:
-            run(pack_job(kernel, items, items, 0, 0, *map(address, arrays(operands)), *geometry, *numbers(operands)))
+            run(pack_job(whole_job, *map(address, arrays(operands)), geometry, *numbers(operands)))
 
         def run_together(operands: Operands) -> None:
             workers = 0 if _settings.this_thread.alone else pool.workers(min(_settings.threads, most_threads) - 1)
@@ -66,8 +67,8 @@ class CpuBackend(Backend[int]):
             chosen = kernel
             if may_bypass_cache and nontemporal.pays_for(address(operands["result"]), operands["result"].nbytes):
                 chosen = self.program(work, replace(launch.tiling, nontemporal=True))
-            addresses = map(address, arrays(operands))
-            run(pack_job(chosen, items, chunk, workers, pool.address, *addresses, *geometry, *numbers(operands)))
+            job = as_words([chosen, items, chunk, workers, pool.address])
+            run(pack_job(job, *map(address, arrays(operands)), geometry, *numbers(operands)))
 
         return run_together if most_threads > 1 else run_alone
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from operator import or_
 from typing import Any
 
-from narrowcast._backends.base import Backend, Memory, Operands, Run, picker
+from narrowcast._backends.base import Backend, Memory, Operands, Run, as_words, picker
 from narrowcast._backends.cuda.compiler import architecture_for, compile_source, kernel_source, threads_per_thread_block
 from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
@@ -80,7 +80,7 @@ class CudaBackend(Backend[int]):
             return int(_query("cuModuleGetFunction", _Pointer, _Pointer(module), kernel.name.encode()))
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
-        work, tiling, items, geometry = launch.work, launch.tiling, launch.items, launch.geometry
+        work, tiling, items, geometry = launch.work, launch.tiling, launch.items, as_words(launch.geometry)
         threads = threads_per_thread_block(tiling.thread_group)
         thread_blocks = ceiling_divide(items * tiling.thread_group, threads)
         if thread_blocks > _LARGEST_GRID:
@@ -93,7 +93,7 @@ class CudaBackend(Backend[int]):
         configuration = functools.cache(
             lambda handle: struct.pack("7IPPI4x", thread_blocks, 1, 1, threads, 1, 1, 0, handle or 0, 0, 0)
         )
-        pack = struct.Struct(f"{1 + len(work.buffers) + len(geometry) + len(work.numbers)}Q").pack
+        pack = struct.Struct(f"{1 + len(work.buffers)}Q{len(geometry)}s{len(work.numbers)}Q").pack
         function = functools.cache(lambda regular: _Pointer(self.program(work, replace(tiling, regular=regular))))
         arrays, numbers = picker(work.buffers), picker(work.numbers)
         # These are local names because a small call would notice each attribute lookup.
@@ -103,7 +103,7 @@ class CudaBackend(Backend[int]):
             addresses = [*map(address, arrays(operands))]
             all_aligned = reduce(or_, addresses) % 16 == 0
             kernel = function(tiling.regular and all_aligned)
-            parameters = byref(text(pack(items, *addresses, *geometry, *numbers(operands))))
+            parameters = byref(text(pack(items, *addresses, geometry, *numbers(operands))))
             handle, current = stream(), _Pointer()
             current_context(byref(current))
             if current.value == context and handle is not None:

@@ -50,7 +50,7 @@ def block_maxima(tile: Tile, type: ValueType, block: BlockShape, finite_only: bo
     (per_lane,) = tile.fold([constant(0, unsigned(format.bits), lanes)], update)
     per_block = to_float32(group_maximum(per_lane, lanes // block.per_step(lanes)), format).raw
     if format == FLOAT16:
-        # Widening leaves the sign of a NaN open.
+        # Widening leaves the sign of a NaN unspecified.
         per_block &= 0x7FFFFFFF
     return memory.thread_group_maximum(per_block, tile.tiling.thread_group)
 

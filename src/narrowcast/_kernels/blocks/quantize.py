@@ -19,6 +19,9 @@ from narrowcast._spec.formats import Format
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
 
+WRITTEN_PARTS = ("data", "scales", "tensor_scale")
+"""The parts that `quantize` knows how to choose."""
+
 
 @dataclass(frozen=True)
 class Quantize(Work):
@@ -32,14 +35,14 @@ class Quantize(Work):
     tensor_scale: Scalar | None = None
     seed: Scalar | None = None
     back_to: Format | None = None
-    looks_up: bool = False
+    maxima_precomputed: bool = False
     """Whether the blocks' maxima are in the buffer "largest", where `Largest` left them."""
 
     @property
     def buffers(self) -> tuple[str, ...]:
         written = [part.name for part in parts_of(self.scheme) if part.per != "array"]
         results = ["result"] if self.back_to else written
-        maxima = ["largest"] if self.looks_up else []
+        maxima = ["largest"] if self.maxima_precomputed else []
         return "source", *results, *scalar_buffers(self.tensor_scale, self.seed), *maxima
 
     @property
@@ -47,10 +50,10 @@ class Quantize(Work):
         return scalar_numbers(self.tensor_scale, self.seed)
 
     def effects(self, tile: Tile) -> Sequence[Value]:
-        if self.looks_up:
-            return tile.each(self._looked_up)
+        if self.maxima_precomputed:
+            return tile.each(self._with_precomputed_maxima)
         amax = block_maxima(tile, self.source_type, self.block)
-        scale_codes = self._searched_scales(tile, amax) if self.rule == "best" else self._ruled_scales(amax)
+        scale_codes = self._searched_scales(tile, amax) if self.rule == "best" else self._scales_by_rule(amax)
         span = BlockSpan.of_tile(self.block, tile)
 
         def encode(step: Step) -> list[Value]:
@@ -62,10 +65,10 @@ class Quantize(Work):
 
         return self._store_scales(span, amax, scale_codes, tile.thread_index.equals(0)) + tile.each(encode)
 
-    def _looked_up(self, step: Step) -> list[Value]:
+    def _with_precomputed_maxima(self, step: Step) -> list[Value]:
         span = BlockSpan.of_step(self.block, step)
         amax = span.load("largest", U32)
-        scale_codes = self._ruled_scales(amax)
+        scale_codes = self._scales_by_rule(amax)
         scale_stores = self._store_scales(span, amax, scale_codes, span.is_origin)
         return [*scale_stores, self._store_elements(step, amax, scale_codes)]
 
@@ -80,7 +83,7 @@ class Quantize(Work):
             parts["tensor_scale"] = tensor.raw
         return BlockScales(self.scheme, parts)
 
-    def _ruled_scales(self, amax: Value) -> Value:
+    def _scales_by_rule(self, amax: Value) -> Value:
         return scales.scale_codes(amax, self.scheme, self.rule, self._tensor)
 
     def _searched_scales(self, tile: Tile, amax: Value) -> Value:

@@ -100,7 +100,7 @@ def absolute(lanes: Value) -> Value:
 
 
 def extreme(left: Value, right: Value, least: bool) -> Value:
-    """IEEE 754's minimum or maximum: NaN wins, and -0 is below +0. The IR's own leave both open."""
+    """IEEE 754's minimum or maximum: NaN wins, and -0 is below +0. The IR's own leave both unspecified."""
     if not left.type.is_float:
         return left.minimum(right) if least else left.maximum(right)
     wins = (left < right if least else right < left) | ~left.equals(left)
