@@ -1,5 +1,6 @@
 """A quick part of each check in proofs/, and that each can fail."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -8,6 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from proofs import division, headers, large, mutations, sweep, versions
 from proofs.commands import ROOT, run
@@ -112,5 +114,11 @@ def test_each_mutation_still_applies(name):
     mutations.MUTATIONS[name].applied(ROOT)
 
 
-def test_the_oldest_versions_are_pinned():
-    assert [line.partition("==")[0] for line in versions.requirements("oldest")] == list(versions.CORE)
+def test_the_oldest_allowed_versions_are_those_that_passed():
+    passed = json.loads(versions.RESULTS.read_text())["oldest"]
+    untried = {
+        name: least
+        for name, least in versions.least_allowed().items()
+        if name not in passed or Version(passed[name]) != Version(least)
+    }
+    assert not untried, "run: python -m proofs versions --only oldest"
