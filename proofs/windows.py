@@ -30,7 +30,7 @@ def install_python(folder):
 
 
 def prove():
-    """The workload in Windows' Python, under Wine. Needs wine, micromamba and x86-64."""
+    """The workload in Windows' Python, under Wine. Needs wine, micromamba and x86-64 with AVX2."""
     with tempfile.TemporaryDirectory() as folder:
         python = install_python(Path(folder, "python"))
         environment = {
@@ -49,7 +49,7 @@ def prove():
         try:
             wine("winecfg", "-v", "win10")
             wine(python, "-c", _DESCRIBE)
-            wine(python, "-m", "proofs", "workload", "cpu")
+            wine(python, "-m", "proofs", "workload", "cpu", "cpu-haswell", "cpu-nehalem")
         finally:
             # The server of this prefix writes to it for a few seconds after the last program ends.
             run("wineserver", "--wait", **environment)
