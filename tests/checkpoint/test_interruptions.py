@@ -142,7 +142,7 @@ def test_a_worker_that_differs_says_so(tmp_path, sharded, change, error, message
 
 def test_one_thread_asks_no_other_for_help(tmp_path, monkeypatch, converted):
     source = write(tmp_path / "source", {"a.weight": files.weights(512, 1024)})
-    monkeypatch.setattr(Pool, "helpers", lambda *_: pytest.fail("a kernel asked for more threads"))
+    monkeypatch.setattr(Pool, "workers", lambda *_: pytest.fail("a kernel asked for more threads"))
     converted(source, "e4m3", threads=1)
 
 
