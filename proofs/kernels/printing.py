@@ -5,7 +5,7 @@ from itertools import repeat
 
 import narrowcast as nc
 from narrowcast._backends.cpu.backend import CpuBackend
-from narrowcast._export.architectures import ARCHITECTURES
+from narrowcast._export.gpu_architectures import ARCHITECTURES
 from proofs.kernels import cases
 from proofs.kernels.targets import TARGETS
 from tests.backends.recording import launches

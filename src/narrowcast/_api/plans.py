@@ -85,8 +85,8 @@ def planned(
 ) -> Callable[[Callable[_Parameters, Plan[_Result]]], Callable[_Parameters, _Result]]:
     """Makes a public call of the function that plans it. That function's signature and docstring are the call's.
 
-    It runs only when its plan is not cached, so it sees no array or scale. Its first argument arrives as an `ArrayType`,
-    and a scale or a `Stochastic` as a `Scalar`. `out` goes straight to the plan's `execute`.
+    It runs only when its plan is not cached, so it sees no array or scale. Its first argument arrives as an
+    `ArrayType`, and a scale or a `Stochastic` as a `Scalar`. `out` goes straight to the plan's `execute`.
     """
 
     def decorate(make_plan: Callable[..., Plan[_Result]]) -> Callable[..., _Result]:

@@ -122,7 +122,9 @@ class Schedule(ABC):
         columns = shape.columns if block.columns == WHOLE else block.columns
         if steps_cross_blocks:
             columns = lanes
-        is_cached = rows * columns <= self.largest_cached_tile and (rows <= _MOST_ROWS_IN_FLIGHT or not steps_cross_blocks)
+        is_cached = rows * columns <= self.largest_cached_tile and (
+            rows <= _MOST_ROWS_IN_FLIGHT or not steps_cross_blocks
+        )
         if not searches and not (is_cached and self._can_span(rows - 1, shape)):
             second = replace(work, maxima_precomputed=True)
             cut = self._cut_by_blocks(second, shape, block, self.scan_lanes)

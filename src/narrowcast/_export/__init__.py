@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from narrowcast._export.architectures import ARCHITECTURES
+from narrowcast._export.gpu_architectures import ARCHITECTURES
 from narrowcast._export.header import header
 from narrowcast._export.names import named_formats
 from narrowcast._export.wgsl import module

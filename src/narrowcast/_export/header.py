@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from narrowcast._export import functions
-from narrowcast._export.architectures import ARCHITECTURES, PORTABLE, Architecture
 from narrowcast._export.functions import Function
+from narrowcast._export.gpu_architectures import ARCHITECTURES, PORTABLE, GpuArchitecture
 from narrowcast._export.names import description
 from narrowcast._export.printers import NestingC
 from narrowcast._export.template import template
@@ -18,7 +18,7 @@ _HALVES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
 
 class _Writer:
-    def __init__(self, architectures: Sequence[Architecture]) -> None:
+    def __init__(self, architectures: Sequence[GpuArchitecture]) -> None:
         self._architectures = architectures
         self._instructions: dict[str, int] = {}
         """Each instruction's definition, and the position of the oldest architecture that uses it."""

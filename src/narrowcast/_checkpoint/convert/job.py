@@ -12,7 +12,7 @@ from narrowcast._checkpoint.convert.assignment import Assignment, assign
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.encodings import Encoding, encoding_name, name_and_block
 from narrowcast._checkpoint.convert.model_card import CardFacts, model_card, provenance
-from narrowcast._checkpoint.convert.plan import Plan, make_plan
+from narrowcast._checkpoint.convert.plan import FilePlan, make_plan
 from narrowcast._checkpoint.convert.request import Request, override_name
 from narrowcast._checkpoint.convert.tensor_selection import is_wide_format
 from narrowcast._checkpoint.convert.trials import best_recipe, working_options
@@ -32,11 +32,11 @@ _CARD_PLACEHOLDER = "THIS_MODEL"
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that a conversion will write. It has a `Plan` for each model of the source."""
+    """Everything that a conversion will write. It has a `FilePlan` for each model of the source."""
 
     source: Source | Pipeline
     request: Request
-    plans: list[Plan]
+    plans: list[FilePlan]
     verdicts: dict[str, Verdict]
     copied_files: list[str]
     left_out_files: list[str]

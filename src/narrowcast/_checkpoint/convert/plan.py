@@ -25,7 +25,7 @@ from narrowcast._spec.formats import Format, is_standard_float
 
 
 @dataclass(frozen=True)
-class Plan:
+class FilePlan:
     component: Component
     assignment: Assignment
     transfers: list[Transfer]
@@ -37,7 +37,7 @@ class Plan:
     """The config's dtype, if it changes."""
 
 
-def make_plan(component: Component, assignment: Assignment, container: Container) -> Plan:
+def make_plan(component: Component, assignment: Assignment, container: Container) -> FilePlan:
     source, outcome = component.source, assignment.outcome
     layout = assignment.recipe.layout if outcome.groups else None
     transfers, quantization = assignment.transfers, None
@@ -55,7 +55,7 @@ def make_plan(component: Component, assignment: Assignment, container: Container
             index_name = source.output_name(source.index_name) if source.index_name else _stem(component) + INDEX_SUFFIX
             documents[index_name] = _index(shards, component.prefix)
     documents = {component.prefix + name: document for name, document in documents.items()}
-    return Plan(component, assignment, transfers, shards, documents, new_format)
+    return FilePlan(component, assignment, transfers, shards, documents, new_format)
 
 
 def _quantization(assignment: Assignment, layout: WritableLayout) -> dict[str, Any]:

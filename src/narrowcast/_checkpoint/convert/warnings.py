@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from narrowcast._checkpoint.convert.encodings import suitable_scheme
 from narrowcast._checkpoint.convert.job import Job
-from narrowcast._checkpoint.convert.plan import Plan, sets_dequantize
+from narrowcast._checkpoint.convert.plan import FilePlan, sets_dequantize
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY
 from narrowcast._checkpoint.layouts.native import Native
 from narrowcast._checkpoint.models.model import ModelKind, Role
@@ -46,7 +46,7 @@ def plan_warnings(job: Job) -> Iterator[str]:
         yield from job.source.notes
 
 
-def _axis_warnings(plan: Plan) -> Iterator[str]:
+def _axis_warnings(plan: FilePlan) -> Iterator[str]:
     model = plan.component.model
     stacks = [t for t in plan.assignment.transfers if t.action == "quantize" and model.role(t.source) == Role.EXPERTS]
     if unknown := [transfer for transfer in stacks if model.is_transposed(transfer.source) is None]:
@@ -70,7 +70,7 @@ def _loader_warnings(job: Job) -> Iterator[str]:
         yield f"transformers {TRANSFORMERS.version} loads this model only with dequantize=True, so the config sets that"
 
 
-def _dropped_settings(plan: Plan) -> Iterator[str]:
+def _dropped_settings(plan: FilePlan) -> Iterator[str]:
     component, outcome = plan.component, plan.assignment.outcome
     carried = {transfer.source.name for transfer in plan.transfers}
     if names := [entry.name for entry in component.checkpoint.calibration if entry.name not in carried]:
@@ -85,7 +85,7 @@ def _dropped_settings(plan: Plan) -> Iterator[str]:
             yield f"the source quantizes activations and the output does not, for {_first_and_count(names)}"
 
 
-def _model_warnings(plan: Plan) -> Iterator[str]:
+def _model_warnings(plan: FilePlan) -> Iterator[str]:
     outcome, encoding = plan.assignment.outcome, plan.assignment.recipe.encoding
     model = outcome.model
     if split := [parent.rstrip(".") for parent, _ in outcome.split_scales]:
