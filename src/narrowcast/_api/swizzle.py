@@ -12,19 +12,13 @@ from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FORMATS
-from narrowcast._spec.numbers import round_up
+from narrowcast._spec.parts import SWIZZLE_COLUMNS, SWIZZLE_ROWS, swizzled_shape
 
-TILE_ROWS, TILE_COLUMNS = 128, 4
-_QUARTER_ROWS = TILE_ROWS // 4
+_QUARTER_ROWS = SWIZZLE_ROWS // 4
 
 # A padded matrix has the axes (batch, tile down, quarter, row in the quarter, tile across, column). Swizzling swaps
 # "quarter" with "tile across", so the same permutation also undoes it.
 _SWAP = (0, 1, 4, 3, 2, 5)
-
-
-def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
-    """The rows and columns of a matrix of scales, once it is padded to whole tiles."""
-    return round_up(rows, TILE_ROWS), round_up(columns, TILE_COLUMNS)
 
 
 def _padded(shape: Shape) -> Matrices:
@@ -51,7 +45,7 @@ def swizzle_scales(scales: ArrayLike) -> Array:
         return library.allocator((batch * rows * columns,), array.dtype)()
     matrices = array.view(integers).reshape(*Matrices.of(tuple(array.shape)))
     padded = library.padded(matrices, (batch, rows, columns))
-    tiles = padded.reshape(batch, rows // TILE_ROWS, 4, _QUARTER_ROWS, columns // TILE_COLUMNS, TILE_COLUMNS)
+    tiles = padded.reshape(batch, rows // SWIZZLE_ROWS, 4, _QUARTER_ROWS, columns // SWIZZLE_COLUMNS, SWIZZLE_COLUMNS)
     return library.deliver(library.permute(tiles, _SWAP).reshape(-1).view(array.dtype))
 
 
@@ -68,7 +62,7 @@ def unswizzle_scales(flat: ArrayLike, shape: Sequence[int]) -> Array:
     if not library.holds_values:
         return library.allocator(shape, array.dtype)()
     tiles = array.view(integers).reshape(
-        batch, rows // TILE_ROWS, columns // TILE_COLUMNS, _QUARTER_ROWS, 4, TILE_COLUMNS
+        batch, rows // SWIZZLE_ROWS, columns // SWIZZLE_COLUMNS, _QUARTER_ROWS, 4, SWIZZLE_COLUMNS
     )
     padded = library.permute(tiles, _SWAP).reshape(batch, rows, columns)
     wanted = Matrices.of(shape)

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._backends.schedule import Schedule
 from narrowcast._ir.memory import Kernel
-from narrowcast._kernels.tiles import Tiling
+from narrowcast._kernels.tiling import Tiling
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.pipeline import lower_kernel
 

@@ -13,7 +13,7 @@ from narrowcast._ir.values import Value
 from narrowcast._lowering.target import Instruction
 from narrowcast._spec.numbers import ceiling_divide
 
-_FUNCTIONS = ("minimum", "maximum", "multiply_add", "leading_zeros", "permute_bytes", "thread_group_maximum")
+_FUNCTIONS = ("minimum", "maximum", "multiply_add", "leading_zeros", "permute_bytes", "square_root")
 """The operations that are a function of the same name."""
 
 
@@ -71,6 +71,8 @@ class CPrinter(ScalarPrinter):
             case "native":
                 function = value.attribute.name
                 self.instructions[value.attribute] = len(operands)
+            case "thread_group_maximum" | "thread_group_sum":
+                function = f"{value.operation}<{value.attribute}>"
             case operation if operation in _FUNCTIONS:
                 function = operation
             case _:

@@ -65,6 +65,8 @@ class Printer(ABC):
                 self.texts[value] = self._variables[value.attribute]
             elif value.operation == "after":
                 self.texts[value] = self.texts[value.operands[0]]
+            elif value.operation == "together":
+                self.texts[value] = ""
             elif value not in self.texts:
                 self.texts[value] = self.print(value)
         return [self.texts[root] for root in roots]

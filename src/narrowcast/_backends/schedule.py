@@ -18,7 +18,7 @@ from narrowcast._kernels.blocks.maxima import Largest
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.elementwise.work import ElementwiseWork
-from narrowcast._kernels.tiles import Tiling
+from narrowcast._kernels.tiling import Tiling
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.target import Target
 from narrowcast._spec.numbers import ceiling_divide, is_power_of_two, largest_power_of_two_dividing, next_power_of_two

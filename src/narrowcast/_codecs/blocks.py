@@ -1,4 +1,4 @@
-"""Dividing values by their blocks' scales, multiplying them back, and the error between the two.
+"""Dividing values by their blocks' scales, and multiplying them back.
 
 `_lowering/blocks.py` has the quicker forms. `amax` is the bits of each block's largest magnitude, as a float32.
 """
@@ -15,9 +15,6 @@ from narrowcast._ir.values import Value, node, select
 from narrowcast._spec.formats import E8M0, FLOAT32, FloatFormat, Format
 from narrowcast._spec.schemes import AsymmetricScheme, Scheme
 
-ERROR_RUN = 16
-"""Errors are summed as a tree over runs of this many columns, and the runs one after another, on every back end."""
-
 
 class BlockScales(NamedTuple):
     """What gives the codes of some neighbouring blocks their values."""
@@ -25,6 +22,11 @@ class BlockScales(NamedTuple):
     scheme: Scheme
     parts: Mapping[str, Value]
     """The codes of each of the scheme's parts but the data: a lane for each block, or one lane for them all."""
+
+    @staticmethod
+    def of(scheme: Scheme, codes: Value, tensor_scale: Value | None) -> "BlockScales":
+        further = {} if tensor_scale is None else {"tensor_scale": tensor_scale.raw}
+        return BlockScales(scheme, {"scales": codes, **further})
 
     @property
     def codes(self) -> Value:
@@ -61,9 +63,11 @@ class BlockScales(NamedTuple):
         if self.scheme.scale == E8M0:
             inverses = to_float32(exponents.LARGEST - self.codes, E8M0)
             return dividends * inverses.spread_over(values)
+        return scaled_divide(dividends, self.divisors(amax), amax, self.scheme.element, rounding)
+
+    def divisors(self, amax: Value) -> Value:
         # A zero block's scale is tiny, but any divisor leaves its zeros as they are.
-        divisors = select(amax > 0, self.values, 1)
-        return scaled_divide(dividends, divisors, amax, self.scheme.element, rounding)
+        return select(amax > 0, self.values, 1)
 
     def products(self, codes: Value, wide: Format) -> Value:
         """The values that codes stand for, as codes of `wide`."""
@@ -74,19 +78,3 @@ class BlockScales(NamedTuple):
             # As in the tools that write zero points, a product that overflows is infinite.
             return cast((stored - zero_points.spread_over(codes)) * scale, FLOAT32, wide)
         return saturate_where(is_finite(stored) & is_finite(scale), stored * scale, wide)
-
-    def add_errors(self, totals: Value, values: Value, source: Format, amax: Value) -> Value:
-        """Each block's running squared error under nearest rounding, after these values."""
-        element = self.scheme.element
-        if isinstance(element, FloatFormat):
-            # A float's error is the same for both signs.
-            values &= values.type.mask >> 1
-        unit = scales.error_unit(amax)
-        exact = to_float32(values, source) * unit.spread_over(values)
-        rounded = nearest_value(self.quotients(values, source, amax, "nearest"), element)
-        errors = exact - rounded * (self.values * unit).spread_over(values)
-        runs = group_sum(errors * errors, min(ERROR_RUN, values.lanes // totals.lanes))
-        runs_per_block = runs.lanes // totals.lanes
-        for run in range(runs_per_block):
-            totals += runs[run::runs_per_block]
-        return totals

@@ -5,7 +5,7 @@ So a load that could be out of bounds must be guarded by its own size.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from narrowcast._ir.operations import Kind
@@ -77,6 +77,12 @@ def when(condition: Value, effects: Sequence[Value]) -> Value:
     return node("when", NOTHING, 0, (condition.any(), *effects))
 
 
+def together(effects: Iterable[Value]) -> Value:
+    """Several effects as one."""
+    first, *others = effects
+    return node("together", NOTHING, 0, (first, *others)) if others else first
+
+
 def after(value: Value, *earlier: Value) -> Value:
     """`value`, but only once the `earlier` loads and effects have happened. See `memory.py` for its use."""
     return node("after", value.type, 1, (value, *earlier))
@@ -85,7 +91,7 @@ def after(value: Value, *earlier: Value) -> Value:
 def is_effect(value: Value) -> bool:
     if value.operation == "loop":
         return not value.attribute.carried
-    return value.operation == "when" or value.kind in (Kind.STORE, Kind.HINT)
+    return value.operation in ("when", "together") or value.kind in (Kind.STORE, Kind.HINT)
 
 
 def regions(value: Value) -> tuple[Sequence[Value], list[Sequence[Value]]]:

@@ -37,17 +37,24 @@ class Kernel(NamedTuple):
     """Whether stores may go around the cache. Their buffers then start at multiples of 16 bytes."""
 
 
+class Hop(NamedTuple):
+    """How far a walk moves from one access to the next of its kind: so many bits for each of a number of the launch."""
+
+    number: str
+    bits: int
+
+
 class Access(NamedTuple):
     """A load or store of up to `size` bytes.
 
     If `alignment` is above zero, the address is a multiple of it, and any size but zero stands for all of `size`.
-    If `column_bits` is, the kernel is going down rows that have so many bits for each of the launch's `columns`.
+    `hop` tells a CPU where to prefetch. Without one, the walk goes straight on.
     """
 
     buffer: str
     size: int
     alignment: int
-    column_bits: int
+    hop: Hop | None
 
 
 def number(name: str, type: Type = U64) -> Value:
@@ -63,21 +70,26 @@ def thread_index(thread_group: int) -> Value:
     return node("thread_index", U32, 1) if thread_group > 1 else constant(0, U32)
 
 
-def thread_group_maximum(value: Value, thread_group: int) -> Value:
-    return node("thread_group_maximum", value.type, value.lanes, (value,)) if thread_group > 1 else value
+def thread_group_maximum(value: Value, threads: int) -> Value:
+    """Over the thread group, or over each so many of its threads, if that is a power of two up to 32."""
+    return node("thread_group_maximum", value.type, value.lanes, (value,), threads) if threads > 1 else value
 
 
-def _access(buffer: str, type: Type, lanes: int, regular: bool, column_bits: int = 0) -> Access:
+def thread_group_sum(value: Value, threads: int) -> Value:
+    return node("thread_group_sum", value.type, value.lanes, (value,), threads) if threads > 1 else value
+
+
+def _access(buffer: str, type: Type, lanes: int, regular: bool, hop: Hop | None = None) -> Access:
     size = lanes * type.bits // 8
     alignment = min(16, largest_power_of_two_dividing(size)) if regular else 0
-    return Access(buffer, size, alignment, column_bits)
+    return Access(buffer, size, alignment, hop)
 
 
 def load(
-    buffer: str, type: Type, lanes: int, offset: Value, size: Value, regular: bool = False, column_bits: int = 0
+    buffer: str, type: Type, lanes: int, offset: Value, size: Value, regular: bool = False, hop: Hop | None = None
 ) -> Value:
     """`size` bytes from a byte `offset`, and zeros after them. No other byte is touched."""
-    return node("load", type, lanes, (offset, size), _access(buffer, type, lanes, regular, column_bits))
+    return node("load", type, lanes, (offset, size), _access(buffer, type, lanes, regular, hop))
 
 
 def load_scalar(buffer: str, type: Type) -> Value:
@@ -90,10 +102,10 @@ def prefetch(loaded: Value, distance: Value) -> Value:
     return node("prefetch", NOTHING, 0, (offset + distance, size), loaded.attribute)
 
 
-def store(buffer: str, value: Value, offset: Value, size: Value, regular: bool = False, column_bits: int = 0) -> Value:
+def store(buffer: str, value: Value, offset: Value, size: Value, regular: bool = False, hop: Hop | None = None) -> Value:
     """Write the first `size` bytes of `value` at a byte `offset`."""
     return node(
-        "store", NOTHING, 0, (offset, size, value), _access(buffer, value.type, value.lanes, regular, column_bits)
+        "store", NOTHING, 0, (offset, size, value), _access(buffer, value.type, value.lanes, regular, hop)
     )
 
 

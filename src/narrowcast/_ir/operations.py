@@ -66,6 +66,10 @@ def _uniform(count: int, *kinds: str) -> Rule:
     return is_valid
 
 
+def _is_across_threads(*kinds: str) -> Rule:
+    return lambda node: node.type.bits >= 32 and _uniform(1, *kinds)(node)
+
+
 def _is_comparison(node: Node) -> bool:
     types = [operand.type for operand in node.operands]
     return node.type == BOOL and len(types) == 2 and types[0] == types[1] and _same_lanes(node)
@@ -173,6 +177,7 @@ OPERATIONS = {
     "multiply_add": Operation(
         "a x b + c, rounded once. It needs `Target.multiply_add`.", Kind.LANEWISE, _uniform(3, *_FLOATS)
     ),
+    "square_root": Operation("Rounded once.", Kind.LANEWISE, _uniform(1, "f")),
     "minimum": Operation(
         "The lesser. For floats it is unspecified if either is NaN, or both are zeros.",
         Kind.LANEWISE,
@@ -222,10 +227,17 @@ OPERATIONS = {
         lambda node: node.operands[0].type == node.type == BOOL and node.lanes == 1,
     ),
     "thread_group_maximum": Operation(
-        "Each lane's maximum over the thread group. Every thread of the group must reach it.",
+        "Each lane's maximum over as many neighbouring threads as the attribute says. All of them must reach it.",
         Kind.LANEWISE,
-        lambda node: node.type == U32 and _same_lanes(node),
+        _is_across_threads("u"),
     ),
+    "thread_group_sum": Operation(
+        "The same for a sum, as a balanced tree of adjacent pairs. Threads that a tree lacks count as -0.",
+        Kind.LANEWISE,
+        _is_across_threads("u", "f"),
+    ),
+    "row_sum": Operation("In a user's function, a reduction.", Kind.ACROSS_LANES, _same_lanes, is_abstract=True),
+    "row_maximum": Operation("The same, of unsigned integers.", Kind.ACROSS_LANES, _same_lanes, is_abstract=True),
     # ---- Memory: see memory.py. The attribute is an Access. ----
     "load": Operation("(offset, size): so many bytes of a buffer, then zeros.", Kind.LOAD, _is_access(2)),
     "store": Operation("(offset, size, value): write the first bytes of the value.", Kind.STORE, _is_access(3)),
@@ -252,6 +264,7 @@ OPERATIONS = {
         Kind.CONTROL,
         lambda node: _starts_with(node, BOOL) and _are_effects(node.operands[1:]),
     ),
+    "together": Operation("(*effects): all of them.", Kind.CONTROL, lambda node: _are_effects(node.operands)),
     "result": Operation(
         "One value of a loop or a branch. The attribute is its position.",
         Kind.CONTROL,
@@ -271,6 +284,12 @@ OPERATIONS = {
         "The codes of values over their blocks' scales.", Kind.LANEWISE, _lanes_in_groups, is_abstract=True
     ),
     "block_decode": Operation("Codes times their blocks' scales.", Kind.LANEWISE, _lanes_in_groups, is_abstract=True),
+    "run_errors": Operation(
+        "The squared error of each run of values under its block's scale.",
+        Kind.ACROSS_LANES,
+        lambda node: all(node.lanes % other.lanes == 0 for other in node.operands[1:]),
+        is_abstract=True,
+    ),
     # ---- Made by lowering ----
     "native": Operation("The `Instruction` in the attribute.", Kind.LANEWISE, _same_lanes),
     "call": Operation("The `Routine` in the attribute.", Kind.LANEWISE, _same_lanes),

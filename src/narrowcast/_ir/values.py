@@ -125,6 +125,9 @@ class Value:
         operands = broadcast(self, factor, addend)
         return node("multiply_add", self.type, operands[0].lanes, operands)
 
+    def square_root(self) -> Value:
+        return node("square_root", self.type, self.lanes, (self,))
+
     def leading_zeros(self) -> Value:
         return node("leading_zeros", self.type, self.lanes, (self,))
 

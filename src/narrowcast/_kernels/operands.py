@@ -5,9 +5,9 @@ from typing import NamedTuple, TypeAlias
 from narrowcast._codecs.noise import noise
 from narrowcast._ir import memory
 from narrowcast._ir.types import BOOL, F32, F64, U32, U64, Type
-from narrowcast._ir.values import Value, select
+from narrowcast._ir.values import Value, concatenate, select
 from narrowcast._kernels.buffers import Buffer
-from narrowcast._kernels.tiles import Step
+from narrowcast._kernels.steps import Step
 from narrowcast._spec.formats import FLOAT32, FLOAT64, UINT8, Format
 
 ValueType: TypeAlias = Format | Type
@@ -41,27 +41,39 @@ class Scalar(NamedTuple):
     def bits(self, type: Type) -> Value:
         return memory.load_scalar(self.name, type) if self.in_memory else memory.number(self.name, type)
 
-    def scale(self, least: float = 2.0**-149, most: float = FLOAT32.max) -> Value:
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return (self.name,) if self.in_memory else ()
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """A seed brings its offset."""
+        own = () if self.in_memory else (self.name,)
+        return (*own, "offset") if self.name == "seed" else own
+
+    def scale(self) -> Value:
         """A float32. The host checks a number; it cannot wait for an array, so a bad one acts as NaN."""
         bits = self.bits(U32)
-        if self.in_memory:
-            # The subtraction wraps below `least`, so one comparison tests both limits.
-            is_outside = bits - F32.pattern(least) > F32.pattern(most) - F32.pattern(least)
-            bits = select(is_outside, 0x7FC00000, bits)
-        return bits.bitcast(F32)
+        return nan_outside(bits, 2.0**-149, FLOAT32.max) if self.in_memory else bits.bitcast(F32)
+
+
+def nan_outside(bits: Value, least: float, most: float) -> Value:
+    """The float32 of these bits, or NaN if that is not within two positive limits."""
+    # The subtraction wraps below `least`, so one comparison tests both limits.
+    is_outside = bits - F32.pattern(least) > F32.pattern(most) - F32.pattern(least)
+    return select(is_outside, 0x7FC00000, bits).bitcast(F32)
 
 
 def scalar_buffers(*scalars: Scalar | None) -> tuple[str, ...]:
-    return tuple(scalar.name for scalar in scalars if scalar and scalar.in_memory)
+    return tuple(name for scalar in scalars if scalar for name in scalar.buffers)
 
 
 def scalar_numbers(*scalars: Scalar | None) -> tuple[str, ...]:
-    """A seed brings its offset."""
-    names = tuple(scalar.name for scalar in scalars if scalar and not scalar.in_memory)
-    return (*names, "offset") if any(scalar and scalar.name == "seed" for scalar in scalars) else names
+    return tuple(name for scalar in scalars if scalar for name in scalar.numbers)
 
 
 def step_noise(step: Step, seed: Scalar | None) -> Value | None:
     if seed is None:
         return None
-    return noise(seed.bits(U64), memory.number("offset") + step.first_index.convert(U64), step.tiling.lanes)
+    offset, lanes = memory.number("offset"), step.tiling.lanes
+    return concatenate([noise(seed.bits(U64), offset + row.first_index.convert(U64), lanes) for row in step.rows])

@@ -1,12 +1,14 @@
 """A description of work, which is also the key under which its kernel is cached."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from narrowcast._ir.memory import Kernel
 from narrowcast._ir.values import Value
-from narrowcast._kernels.tiles import GEOMETRY, Tile, Tiling
+from narrowcast._kernels.tiles import Tile
+from narrowcast._kernels.tiling import Tiling
+from narrowcast._kernels.views import Views
 
 
 class Work(ABC):
@@ -33,7 +35,7 @@ class Work(ABC):
     def kernel(self, tiling: Tiling) -> Kernel:
         effects = tuple(self.effects(Tile(tiling)))
         name = f"narrowcast_{type(self).__name__.lower()}"
-        return Kernel(name, self.buffers, GEOMETRY + self.numbers, effects, tiling.thread_group, tiling.nontemporal)
+        return Kernel(name, self.buffers, tiling.numbers + self.numbers, effects, tiling.thread_group, tiling.nontemporal)
 
 
 class Launch(NamedTuple):
@@ -42,5 +44,12 @@ class Launch(NamedTuple):
     work: Work
     tiling: Tiling
     geometry: tuple[int, ...]
+    """A value for each of `tiling.numbers`."""
     items: int
     elements: int
+    views: Views
+
+
+def distinct(*groups: Iterable[str]) -> tuple[str, ...]:
+    """The names of several groups, each once."""
+    return tuple(dict.fromkeys(name for group in groups for name in group))

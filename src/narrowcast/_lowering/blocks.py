@@ -1,8 +1,9 @@
 """Replace the encoding and decoding of blocks by their quickest forms. Most of them keep bfloat16 in 16-bit lanes."""
 
 import math
+from functools import partial
 
-from narrowcast._codecs import division, exponents, short_lanes
+from narrowcast._codecs import division, errors, exponents, short_lanes
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import Conversion, cast, to_float32
 from narrowcast._ir.control import rarely
@@ -25,7 +26,23 @@ def lower_blocks(value: Value, target: Target) -> Value | None:
     if value.operation == "block_decode":
         blocks, (codes,) = BlockScales.from_node(value)
         return _products(blocks, codes, value.attribute[2], target)
+    if value.operation == "run_errors":
+        blocks, (values, amax) = BlockScales.from_node(value)
+        return _run_errors(blocks, values, value.attribute[2], amax, target)
     return None
+
+
+def _run_errors(blocks: BlockScales, values: Value, source: Format, amax: Value, target: Target) -> Value:
+    """One test chooses the division for all the columns."""
+    errors_by = partial(errors.run_errors, blocks, values, source, amax)
+    if blocks.scheme.scale == E8M0:
+        return errors_by(lambda column: blocks.quotients(column, FLOAT32, amax, "nearest"))
+    divisors = blocks.divisors(amax)
+    exact = errors_by(lambda column: column / divisors.spread_over(column))
+    if not (target.multiply_add and division.shortcut_suits(blocks.scheme.element, "nearest")):
+        return exact
+    quick = errors_by(lambda column: division.divide_by_shortcut(column, divisors))
+    return rarely(division.outside_shortcut(amax, divisors), exact, quick)
 
 
 def _pairs_share_scales(blocks: BlockScales, values: Value) -> bool:

@@ -6,7 +6,7 @@ Afterwards a load yields its words through `result` nodes, a store takes its wor
 
 from collections.abc import Sequence
 
-from narrowcast._ir.control import after, branch_parts, loop_parts
+from narrowcast._ir.control import after, branch_parts, loop_parts, together
 from narrowcast._ir.graph import in_order
 from narrowcast._ir.types import BOOL, NOTHING, U32, unsigned
 from narrowcast._ir.values import Value, node
@@ -64,6 +64,8 @@ class _WordPass:
         )
 
     def _statement(self, value: Value) -> Value:
+        if value.operation == "together":
+            return together(self._words(value.operands))
         first, *rest = value.operands
         attribute = value.attribute
         if value.operation == "store_maximum":

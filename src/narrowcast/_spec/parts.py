@@ -1,14 +1,19 @@
 """The arrays that hold a quantized array. `parts_of` lists them, and plans, pytrees, operators and files follow it."""
 
+import math
 from typing import Literal, NamedTuple
 
 from narrowcast._spec.dtypes import PAIRED_FLOAT4
 from narrowcast._spec.formats import E2M1, FLOAT32, Format, built_in_name, storage_dtype
-from narrowcast._spec.numbers import ceiling_divide
+from narrowcast._spec.numbers import ceiling_divide, round_up
 from narrowcast._spec.schemes import AsymmetricScheme, Scheme
 
 PART_NAMES = ("data", "scales", "tensor_scale", "zero_points")
 """Every part that a scheme may have. Saved programs rely on this order, so a new name goes last."""
+
+
+SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
+"""Blackwell's matrix instructions read scales in tiles of this size."""
 
 
 class Part(NamedTuple):
@@ -30,8 +35,16 @@ class Part(NamedTuple):
         own = built_in_name(self.format)
         return (self.dtype, own) if own and self.format.bits == 8 else (self.dtype,)
 
-    def shape(self, scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    @property
+    def is_swizzled(self) -> bool:
+        """Whether `swizzled=True` reorders it."""
+        return self.name == "scales"
+
+    def shape(self, scheme: Scheme, shape: tuple[int, ...], swizzled: bool = False) -> tuple[int, ...]:
         """Its shape, for an array of `shape`."""
+        if swizzled and self.is_swizzled:
+            *batch, rows, columns = (1, *blocks_shape(scheme, shape))
+            return (math.prod([*batch, *swizzled_shape(rows, columns)]),)
         if self.per == "value":
             return packed_shape(self.format, shape)
         return blocks_shape(scheme, shape) if self.per == "block" else ()
@@ -50,6 +63,11 @@ def parts_of(scheme: Scheme) -> tuple[Part, ...]:
 def packed_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape, in bytes, of an array's packed codes."""
     return (*shape[:-1], ceiling_divide(shape[-1] * format.bits, 8))
+
+
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns of a matrix of scales, once it is padded to whole tiles."""
+    return round_up(rows, SWIZZLE_ROWS), round_up(columns, SWIZZLE_COLUMNS)
 
 
 def blocks_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from narrowcast._ir.values import Value
 from narrowcast._spec.numbers import next_power_of_two
 
 _CACHE_LINE = 64
-_ROWS_AHEAD = 4
+_HOPS_AHEAD = 4
 _FIRST_LEVEL, _SECOND_LEVEL = 3, 2
 
 
@@ -52,8 +52,8 @@ class AccessBuilder(Builder):
     def _run_ahead(self, value: Value, address: str) -> None:
         """A processor's own prefetcher stops at each page, and runs too short a way ahead."""
         access, distance = value.attribute, str(self._processor.bytes_ahead)
-        if access.column_bits:
-            bits_ahead = self._assign(f"mul i64 %the.columns, {access.column_bits * _ROWS_AHEAD}")
+        if access.hop:
+            bits_ahead = self._assign(f"mul i64 %the.{access.hop.number}, {access.hop.bits * _HOPS_AHEAD}")
             distance = self._assign(f"lshr i64 {bits_ahead}, 3")
         if access.size >= 16:
             self._prefetch(value, self._assign(f"getelementptr i8, ptr {address}, i64 {distance}"), _FIRST_LEVEL)

@@ -102,6 +102,8 @@ class LlvmPrinter(AccessBuilder):
                 return self._call(f"llvm.usub.sat.{suffix(value)}", type, *typed)
             case "multiply_add":
                 return self._call(f"llvm.fma.{suffix(value)}", type, *typed)
+            case "square_root":
+                return self._call(f"llvm.sqrt.{suffix(value)}", type, *typed)
             case "leading_zeros":
                 return self._call(f"llvm.ctlz.{suffix(value)}", type, *typed, ("i1", "false"))
             case "select":

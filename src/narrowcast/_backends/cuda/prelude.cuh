@@ -14,6 +14,8 @@ INLINE u64 as_bits(double value) { return __double_as_longlong(value); }
 template <class T> INLINE T minimum(T a, T b) { return min(a, b); }
 template <class T> INLINE T maximum(T a, T b) { return max(a, b); }
 INLINE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+INLINE float square_root(float value) { return __fsqrt_rn(value); }
+INLINE double square_root(double value) { return __dsqrt_rn(value); }
 INLINE u32 leading_zeros(u32 word) { return __clz(word); }
 INLINE u64 leading_zeros(u64 word) { return __clzll(word); }
 
@@ -24,21 +26,39 @@ INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     return picked;
 }
 
-INLINE u32 thread_group_maximum(u32 value) {
-    constexpr u32 width = THREAD_GROUP < 32 ? THREAD_GROUP : 32;
+// A balanced tree of adjacent pairs over WIDTH threads, each of which gets the answer.
+template <u32 WIDTH, class T, class Combine> INLINE T reduce_within_warp(T value, Combine combine) {
     // Other groups of this warp may have left the kernel already.
-    const u32 mask = (0xffffffffu >> (32 - width)) << (threadIdx.x % 32 / width * width);
+    const u32 mask = (0xffffffffu >> (32 - WIDTH)) << (threadIdx.x % 32 / WIDTH * WIDTH);
 #pragma unroll
-    for (u32 distance = 1; distance < width; distance *= 2) value = max(value, __shfl_xor_sync(mask, value, distance));
-    if constexpr (THREAD_GROUP > 32) {
-        // Such a group is the whole thread block, and reduces once.
-        __shared__ u32 warps[(THREAD_GROUP + 31) / 32];
-        if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
-        __syncthreads();
-#pragma unroll
-        for (u32 warp = 0; warp < (THREAD_GROUP + 31) / 32; warp++) value = max(value, warps[warp]);
-    }
+    for (u32 distance = 1; distance < WIDTH; distance *= 2) value = combine(value, __shfl_xor_sync(mask, value, distance));
     return value;
+}
+
+template <u32 THREADS, class T, class Combine> INLINE T reduce(T value, T identity, Combine combine) {
+    if constexpr (THREADS <= 32) {
+        return reduce_within_warp<THREADS>(value, combine);
+    } else {
+        // Such a group is the whole thread block. Each warp reduces the answers of all the warps again.
+        constexpr u32 WARPS = THREADS / 32;
+        constexpr u32 WIDTH = WARPS > 16 ? 32 : WARPS > 8 ? 16 : WARPS > 4 ? 8 : WARPS > 2 ? 4 : 2;
+        __shared__ T answers[WARPS];
+        value = reduce_within_warp<32>(value, combine);
+        // A slow warp may still be reading the answers of an earlier reduction.
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) answers[threadIdx.x / 32] = value;
+        __syncthreads();
+        const u32 warp = threadIdx.x % WIDTH;
+        return reduce_within_warp<WIDTH>(warp < WARPS ? answers[warp] : identity, combine);
+    }
+}
+
+template <u32 THREADS, class T> INLINE T thread_group_maximum(T value) {
+    return reduce<THREADS>(value, T(0), [](T a, T b) { return max(a, b); });
+}
+
+template <u32 THREADS, class T> INLINE T thread_group_sum(T value) {
+    return reduce<THREADS>(value, -T(0), [](T a, T b) { return a + b; });
 }
 
 template <int SIZE> struct Words {

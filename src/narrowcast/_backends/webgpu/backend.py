@@ -16,7 +16,7 @@ from narrowcast._backends.webgpu.schedule import WebGpuSchedule
 from narrowcast._backends.webgpu.target import WGSL
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
-from narrowcast._kernels.tiles import GEOMETRY, Tiling
+from narrowcast._kernels.tiling import Tiling
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.pipeline import lower_kernel
 from narrowcast._spec.numbers import ceiling_divide

@@ -69,8 +69,8 @@ def _bounds(value: Value, known: Mapping[Value, Range], numbers: Mapping[str, in
         match value.operation:
             case "add":
                 return a + c, b + d
-            case "subtract":
-                return max(a - d, 0), b - c
+            case "subtract" | "saturating_subtract":
+                return max(a - d, 0), max(b - c, 0)
             case "multiply":
                 return a * c, b * d
             case "divide":

@@ -7,9 +7,11 @@ from narrowcast._codecs.blocks import BlockScales
 from narrowcast._ir import memory
 from narrowcast._ir.types import F32, unsigned
 from narrowcast._ir.values import Value
-from narrowcast._kernels.blocks.grid import BlockShape, BlockSpan, data_buffer
+from narrowcast._kernels.blocks.grid import BlockShape, data_buffer
+from narrowcast._kernels.blocks.spans import BlockSpan
 from narrowcast._kernels.buffers import Buffer
-from narrowcast._kernels.tiles import Step, Tile
+from narrowcast._kernels.steps import Step
+from narrowcast._kernels.tiles import Tile
 from narrowcast._kernels.work import Work
 from narrowcast._spec.formats import Format
 from narrowcast._spec.parts import parts_of
@@ -21,6 +23,7 @@ class Dequantize(Work):
     scheme: Scheme
     block: BlockShape
     format: Format
+    swizzled: bool = False
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -34,11 +37,11 @@ class Dequantize(Work):
 
     def values(self, step: Step) -> Value:
         """The step's values, as codes of `format`. `SquaredNorms` reads them too."""
-        span = BlockSpan.of_step(self.block, step)
+        span = BlockSpan(self.block, step)
         parts = {}
         for part in parts_of(self.scheme):
             if part.per == "block":
-                parts[part.name] = span.load(part.name, unsigned(part.format.bits))
+                parts[part.name] = span.load(part.name, unsigned(part.format.bits), self.swizzled and part.is_swizzled)
             elif part.per == "array":
                 parts[part.name] = memory.load_scalar(part.name, F32).raw
         return BlockScales(self.scheme, parts).decode(step.load(data_buffer(self.scheme)), self.format)

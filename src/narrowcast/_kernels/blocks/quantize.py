@@ -2,19 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from narrowcast._codecs import scales
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import is_finite
-from narrowcast._ir.control import loop
-from narrowcast._ir.types import F32, U8, U32, unsigned
+from narrowcast._ir import memory
+from narrowcast._ir.types import BOOL, U8, U32, Type, unsigned
 from narrowcast._ir.values import Value, constant, select
-from narrowcast._kernels.blocks.grid import BlockShape, BlockSpan, data_buffer
-from narrowcast._kernels.blocks.maxima import block_maxima, read_source
+from narrowcast._kernels.blocks.grid import BlockShape, data_buffer
+from narrowcast._kernels.blocks.maxima import Maxima, tile_maxima
+from narrowcast._kernels.blocks.search import Search
+from narrowcast._kernels.blocks.sources import Source
+from narrowcast._kernels.blocks.spans import BlockSpan
+from narrowcast._kernels.blocks.swizzling import Padding, zero_padding
 from narrowcast._kernels.buffers import Buffer
-from narrowcast._kernels.operands import Scalar, ValueType, scalar_buffers, scalar_numbers, step_noise
-from narrowcast._kernels.tiles import Step, Tile
-from narrowcast._kernels.work import Work
+from narrowcast._kernels.operands import Scalar, nan_outside, step_noise
+from narrowcast._kernels.steps import Step
+from narrowcast._kernels.tiles import Tile
+from narrowcast._kernels.work import Work, distinct
 from narrowcast._spec.formats import Format
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
@@ -23,102 +29,139 @@ WRITTEN_PARTS = ("data", "scales", "tensor_scale")
 """The parts that `quantize` knows how to choose."""
 
 
+class TensorScaleSource(Protocol):
+    """A `Scalar`, a `FoundScale`, or an expression of a user's function."""
+
+    @property
+    def buffers(self) -> tuple[str, ...]: ...
+
+    @property
+    def numbers(self) -> tuple[str, ...]: ...
+
+    def bits(self, type: Type) -> Value: ...
+
+
+class FoundScale(NamedTuple):
+    """The tensor scale that follows from the array's largest finite magnitude."""
+
+    maxima: Maxima
+    scheme: Scheme
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return (self.maxima.name,)
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        return ()
+
+    def bits(self, type: Type) -> Value:
+        return scales.tensor_scale(self.maxima.of_only_block, self.scheme).bitcast(type)
+
+
 @dataclass(frozen=True)
 class Quantize(Work):
-    """Write codes and scales; or, with `back_to`, only the values that they stand for, in that format."""
+    """Write each part of a scheme; or, with `back_to`, only the values that they stand for, in that format."""
 
-    source_type: ValueType
+    source: Source
     scheme: Scheme
     block: BlockShape
     rule: str
     rounding: str
-    tensor_scale: Scalar | None = None
+    tensor_scale: TensorScaleSource | None = None
     seed: Scalar | None = None
     back_to: Format | None = None
-    maxima_precomputed: bool = False
-    """Whether the blocks' maxima are in the buffer "largest", where `Largest` left them."""
+    result: str = "result"
+    """The name of the buffer of values, and the start of the name of each part's."""
+    swizzled: Padding | None = None
+    """The padding to write, if the scales are swizzled."""
+    maxima: Maxima | None = None
+    """Where `Largest` has left the blocks' maxima, if it ran first."""
+    screens: bool = False
+    """Whether a search goes by estimates where it can."""
+
+    def buffer_of(self, part: str) -> str:
+        return f"{self.result}_{part}"
 
     @property
     def buffers(self) -> tuple[str, ...]:
-        written = [part.name for part in parts_of(self.scheme) if part.per != "array"]
-        results = ["result"] if self.back_to else written
-        maxima = ["largest"] if self.maxima_precomputed else []
-        return "source", *results, *scalar_buffers(self.tensor_scale, self.seed), *maxima
+        written = [self.result] if self.back_to else [self.buffer_of(part.name) for part in parts_of(self.scheme)]
+        scalars = [name for scalar in (self.tensor_scale, self.seed) if scalar for name in scalar.buffers]
+        return distinct(self.source.buffers, written, scalars, [self.maxima.name] if self.maxima else [])
 
     @property
     def numbers(self) -> tuple[str, ...]:
-        return scalar_numbers(self.tensor_scale, self.seed)
+        return distinct(self.source.numbers, *(scalar.numbers for scalar in (self.tensor_scale, self.seed) if scalar))
 
     def effects(self, tile: Tile) -> Sequence[Value]:
-        if self.maxima_precomputed:
-            return tile.each(self._with_precomputed_maxima)
-        amax = block_maxima(tile, self.source_type, self.block)
-        scale_codes = self._searched_scales(tile, amax) if self.rule == "best" else self._scales_by_rule(amax)
-        span = BlockSpan.of_tile(self.block, tile)
+        stores = tile.each(self._with_precomputed_maxima) if self.maxima else self._with_own_maxima(tile)
+        return [*stores, *self.once_per_launch(tile)]
+
+    def once_per_launch(self, tile: Tile) -> list[Value]:
+        """The stores that belong to no block."""
+        effects = []
+        if self.tensor_scale and not self.back_to:
+            size = select(tile.is_first_thread, constant(4, U32), 0)
+            bits = self.tensor_scale.bits(U32)
+            effects.append(memory.store(self.buffer_of("tensor_scale"), bits, constant(0, U32), size, regular=True))
+        if self.swizzled is not None:
+            type = unsigned(self.scheme.scale.bits)
+            effects += zero_padding(tile, self.buffer_of("scales"), type, self.block, self.swizzled)
+        return effects
+
+    def store_step(self, step: Step, values: Value, amax: Value) -> list[Value]:
+        """The stores of one step, once its blocks' maxima are known."""
+        scale_codes = scales.scale_codes(amax, self.scheme, self.rule, self._tensor)
+        scale_stores = self._store_scales(step, amax, scale_codes, constant(True, BOOL))
+        return [*scale_stores, self._store_elements(step, values, amax, scale_codes)]
+
+    def _with_precomputed_maxima(self, step: Step) -> list[Value]:
+        assert self.maxima
+        if self.maxima.partial:
+            amax = self.maxima.of_only_block
+        else:
+            amax = BlockSpan(self.block, step).load(self.maxima.name, U32)
+        return self.store_step(step, self.source.read(step), amax)
+
+    def _with_own_maxima(self, tile: Tile) -> list[Value]:
+        amax = tile_maxima(tile, self.source.read, self.source.format, self.block)
+        if self.rule == "best":
+            scale_codes = Search(tile, self.source, self.scheme, amax, self._tensor).scales(self.screens)
+        else:
+            scale_codes = scales.scale_codes(amax, self.scheme, self.rule, self._tensor)
 
         def encode(step: Step) -> list[Value]:
-            stored = self._store_elements(step, amax, scale_codes)
+            stored = self._store_elements(step, self.source.read(step), amax, scale_codes)
             if tile.tiling.unrolled:
                 return [stored]
             # This pass reads from cache, so it is the time to bring in the next tile.
-            return [step.prefetch(Buffer("source", self.source_type.bits), tile.columns), stored]
+            return [*self.source.prefetch(step, tile.columns), stored]
 
-        return self._store_scales(span, amax, scale_codes, tile.thread_index.equals(0)) + tile.each(encode)
-
-    def _with_precomputed_maxima(self, step: Step) -> list[Value]:
-        span = BlockSpan.of_step(self.block, step)
-        amax = span.load("largest", U32)
-        scale_codes = self._scales_by_rule(amax)
-        scale_stores = self._store_scales(span, amax, scale_codes, span.is_origin)
-        return [*scale_stores, self._store_elements(step, amax, scale_codes)]
+        return self._store_scales(tile.origin, amax, scale_codes, tile.thread_index.equals(0)) + tile.each(encode)
 
     @property
     def _tensor(self) -> Value | None:
-        scalar = self.tensor_scale
-        return scalar.scale(scales.LEAST_TENSOR_SCALE, scales.LARGEST_TENSOR_SCALE) if scalar else None
-
-    def _blocks(self, scale_codes: Value) -> BlockScales:
-        parts = {"scales": scale_codes}
-        if (tensor := self._tensor) is not None:
-            parts["tensor_scale"] = tensor.raw
-        return BlockScales(self.scheme, parts)
-
-    def _scales_by_rule(self, amax: Value) -> Value:
-        return scales.scale_codes(amax, self.scheme, self.rule, self._tensor)
-
-    def _searched_scales(self, tile: Tile, amax: Value) -> Value:
-        """Each block's candidate with the least error. The earlier one wins a tie."""
-
-        def attempt(position: Value, least_error: Value, best: Value) -> list[Value]:
-            codes = scales.candidate(position, amax, self.scheme, self._tensor)
-
-            def add_step(step: Step, total: Value) -> list[Value]:
-                return [self._blocks(codes).add_errors(total, *read_source(step, self.source_type), amax)]
-
-            (error,) = tile.fold([least_error.like(0)], add_step)
-            better = (error < least_error) | position.equals(0)
-            return [select(better, error, least_error), select(better, codes.convert(U32), best)]
-
-        count = constant(scales.candidate_count(self.scheme), U32)
-        _, best = loop(count, [constant(0, F32, amax.lanes), amax.like(0)], attempt)
-        return best.convert(unsigned(self.scheme.scale.bits))
+        if not self.tensor_scale:
+            return None
+        return nan_outside(self.tensor_scale.bits(U32), scales.LEAST_TENSOR_SCALE, scales.LARGEST_TENSOR_SCALE)
 
     def _is_bad(self, amax: Value) -> Value:
         """Which blocks get a NaN scale and zero codes."""
         bad, tensor = amax > scales.INFINITY - 1, self._tensor
         return bad if tensor is None else bad | ~is_finite(tensor)
 
-    def _store_scales(self, span: BlockSpan, amax: Value, codes: Value, wanted: Value) -> list[Value]:
+    def _store_scales(self, step: Step, amax: Value, codes: Value, wanted: Value) -> list[Value]:
         if self.back_to:
             return []
-        return [span.store("scales", scales.with_nan(codes, self._is_bad(amax), self.scheme), wanted)]
+        codes = scales.with_nan(codes, self._is_bad(amax), self.scheme)
+        return [BlockSpan(self.block, step).store(self.buffer_of("scales"), codes, wanted, self.swizzled is not None)]
 
-    def _store_elements(self, step: Step, amax: Value, scale_codes: Value) -> Value:
-        values, source = read_source(step, self.source_type)
-        codes = self._blocks(scale_codes).encode(values, source, amax, self.rounding, step_noise(step, self.seed))
+    def _store_elements(self, step: Step, values: Value, amax: Value, scale_codes: Value) -> Value:
+        blocks = BlockScales.of(self.scheme, scale_codes, self._tensor)
+        codes = blocks.encode(values, self.source.format, amax, self.rounding, step_noise(step, self.seed))
         bad = self._is_bad(amax)
         if self.back_to:
-            blocks = self._blocks(scales.with_nan(scale_codes, bad, self.scheme))
-            return step.store(Buffer("result", self.back_to.bits), blocks.decode(codes, self.back_to))
+            blocks = BlockScales.of(self.scheme, scales.with_nan(scale_codes, bad, self.scheme), self._tensor)
+            return step.store(Buffer(self.result, self.back_to.bits), blocks.decode(codes, self.back_to))
         kept_bits = select(bad, 0, constant(0xFF, U8))
-        return step.store(data_buffer(self.scheme), codes & kept_bits.spread_over(codes))
+        return step.store(data_buffer(self.scheme, self.buffer_of("data")), codes & kept_bits.spread_over(codes))

@@ -11,7 +11,8 @@ from narrowcast._ir.values import Value, concatenate, constant, select
 from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.buffers import Buffer
 from narrowcast._kernels.operands import ValueType, read_values
-from narrowcast._kernels.tiles import Step, Tile
+from narrowcast._kernels.steps import Step
+from narrowcast._kernels.tiles import Tile
 from narrowcast._kernels.work import Work
 from narrowcast._spec.formats import FLOAT64, Format
 

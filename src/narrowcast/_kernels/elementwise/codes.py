@@ -8,7 +8,7 @@ from narrowcast._ir.types import U8
 from narrowcast._ir.values import Value
 from narrowcast._kernels.buffers import Buffer
 from narrowcast._kernels.elementwise.work import ElementwiseWork
-from narrowcast._kernels.tiles import Step
+from narrowcast._kernels.steps import Step
 from narrowcast._spec.formats import Format
 
 

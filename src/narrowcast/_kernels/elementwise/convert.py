@@ -15,7 +15,7 @@ from narrowcast._ir.values import Value, patterns, select
 from narrowcast._kernels.buffers import Buffer
 from narrowcast._kernels.elementwise.work import ElementwiseWork
 from narrowcast._kernels.operands import Scalar, ValueType, read_values, scalar_buffers, scalar_numbers, step_noise
-from narrowcast._kernels.tiles import Step
+from narrowcast._kernels.steps import Step
 from narrowcast._spec.formats import BFLOAT16, FLOAT32, FLOAT64, Format, is_narrow
 
 
@@ -79,9 +79,13 @@ class Convert(ElementwiseWork):
         wide = FLOAT64 if source == FLOAT64 else FLOAT32
         unrounded = Unrounded.of(cast(values, source, wide), wide)
         bad = portable.out_of_range(unrounded, self.format, self.rounding, noise) & step.valid
-        lanes = step.tiling.lanes
-        # The first bad lane's distance from the step's end, or zero if there is none, which also skips the store.
-        from_the_end = group_maximum(select(bad, patterns(range(lanes, 0, -1), U8), 0), lanes).convert(U32)
-        first = step.first_index + (lanes - from_the_end).convert(step.tiling.index)
-        report = memory.store_maximum("report", ~first, offset=first.like(0), size=from_the_end)
-        return when(self._may_be_bad(values, source, wide), [report])
+        reports = [_report_first(row, bad_in_row) for row, bad_in_row in zip(step.rows, step.split(bad), strict=True)]
+        return when(self._may_be_bad(values, source, wide), reports)
+
+
+def _report_first(row: Step, bad: Value) -> Value:
+    lanes = row.lanes
+    # The first bad lane's distance from the step's end, or zero if there is none, which also skips the store.
+    from_the_end = group_maximum(select(bad, patterns(range(lanes, 0, -1), U8), 0), lanes).convert(U32)
+    first = row.first_index + (lanes - from_the_end).convert(row.tiling.index)
+    return memory.store_maximum("report", ~first, offset=first.like(0), size=from_the_end)

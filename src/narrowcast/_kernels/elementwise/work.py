@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from narrowcast._ir.values import Value
 from narrowcast._kernels.buffers import Buffer
-from narrowcast._kernels.tiles import Step, Tile
+from narrowcast._kernels.steps import Step
+from narrowcast._kernels.tiles import Tile
 from narrowcast._kernels.work import Work
 
 

@@ -11,7 +11,7 @@ from narrowcast._ir.values import Value, argument, broadcast, node
 from narrowcast._kernels.buffers import Buffer
 from narrowcast._kernels.elementwise.work import ElementwiseWork
 from narrowcast._kernels.operands import Scalar, ValueType, scalar_buffers, scalar_numbers, step_noise
-from narrowcast._kernels.tiles import Step
+from narrowcast._kernels.steps import Step
 from narrowcast._kernels.user.casts import Typed
 
 NOISE = argument("noise", U32)
