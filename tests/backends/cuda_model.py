@@ -64,7 +64,7 @@ def _modelled(assembly):
 class ModelledCuda(Backend):
     def source(self, kernel):
         source = _ASSEMBLY.sub(_modelled, kernel_source(kernel))
-        return source + _LAUNCHER.format(name=kernel.name, meets=int("= thread_group_maximum(" in source))
+        return source + _LAUNCHER.format(name=kernel.name, meets=int("= thread_group_" in source))
 
     def compile(self, kernel):
         # A GPU faults on a misaligned access, and a shift past the width differs between the two machines.

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
-from narrowcast._arrays.adoption import adopt
-from narrowcast._arrays.library import Array, Library
+from narrowcast._arrays.adoption import adopt_view
+from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._ir.types import BOOL, signed, unsigned
 from narrowcast._kernels.operands import Scalar, ValueType
 from narrowcast._spec.dtypes import PAIRED_FLOAT4, dtype_name
@@ -115,9 +115,14 @@ def checked_length(name: str, length: Any) -> Any:
     return length if type(length).__name__ == "SymInt" else checked_integer(name, length, 0, 2**63)
 
 
-def same_library(name: str, array: Any, library: Library, model: str) -> Array:
-    found, adopted = adopt(array)
+def check_library(name: str, found: Library, library: Library, model: str) -> None:
     if found is not library:
         kind = TypeError if found.name != library.name else ValueError
         raise kind(f"{name} must be a {library!r}, as {model} is, not a {found!r}")
-    return adopted
+
+
+def adopt_beside(name: str, array: Any, library: Library, model: str) -> tuple[Array, Shape | None]:
+    """A further array of a call, which must be of the same library as `model`; and its strides, if it is a view."""
+    found, adopted, strides = adopt_view(array)
+    check_library(name, found, library, model)
+    return adopted, strides

@@ -2,18 +2,22 @@
 
 from typing import Any
 
-from narrowcast._api.arguments import ArrayLike, same_library, standard_float
+from narrowcast._api import traced_quantize
+from narrowcast._api.arguments import ArrayLike, adopt_beside, standard_float, value_type
 from narrowcast._api.dispatch import dispatched
+from narrowcast._api.inputs import ArrayType, copying_first, views_and_copies
 from narrowcast._api.plans import Plan, backend_for, cached, planned, prepare, skip
 from narrowcast._api.quantize_plans import FakeQuantizePlan, QuantizePlan, checked_work
-from narrowcast._api.quantized import PartTypes, Quantized, arrays_of, check_parts
+from narrowcast._api.quantized import Quantized, arrays_of, check_parts
 from narrowcast._api.results import Result, result_of
 from narrowcast._api.scalars import TensorScaleLike
-from narrowcast._arrays.adoption import adopt
+from narrowcast._arrays.adoption import adopt_view
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Run
+from narrowcast._backends.cuts import Arrays
 from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.grid import arrange
+from narrowcast._kernels.blocks.sources import ArraySource
 from narrowcast._spec.formats import FormatLike
 from narrowcast._spec.parts import PART_NAMES
 from narrowcast._spec.rounding import Rounding
@@ -22,7 +26,7 @@ from narrowcast._spec.schemes import Scheme
 _FURTHER_PARTS = tuple(name for name in PART_NAMES if name != "data")
 
 
-@planned()
+@planned(in_kernel=traced_quantize.quantize)
 def quantize(
     x: ArrayLike,
     scheme: Scheme | str,
@@ -31,13 +35,20 @@ def quantize(
     tensor_scale: TensorScaleLike = None,
     rounding: Rounding = None,
     backend: str | None = None,
+    axis: int = -1,
+    swizzled: bool = False,
+    out: Quantized | None = None,
 ) -> Plan[Quantized]:
     """Cut `x` into the scheme's blocks, give each a scale by `rule`, and encode the values divided by it.
 
     `tensor_scale` replaces the one that a two-level scheme would take from the largest finite magnitude. A block that
     holds NaN or infinity gets a NaN scale and zero codes.
+
+    With `axis=-2` the result is that of `x` with its last two axes swapped. With `swizzled`, the scales are stored as
+    `swizzle_scales` gives them. `out` is a Quantized to fill.
     """
-    return QuantizePlan(x, checked_work(x, scheme, rule, tensor_scale, rounding), backend)
+    work = checked_work(ArraySource(value_type(x.dtype)), scheme, rule, tensor_scale, rounding, swizzled)
+    return QuantizePlan(x, work, axis, backend)
 
 
 @planned(passes_gradient=True)
@@ -49,12 +60,15 @@ def fake_quantize(
     tensor_scale: TensorScaleLike = None,
     rounding: Rounding = None,
     backend: str | None = None,
+    axis: int = -1,
+    out: Array = None,
 ) -> Plan[Array]:
-    """`quantize` and then `dequantize` into the dtype of `x`, without storing the codes.
+    """`quantize` and then `dequantize` into the dtype and shape of `x`, without storing the codes.
 
     In torch the gradient passes straight through.
     """
-    return FakeQuantizePlan(x, checked_work(x, scheme, rule, tensor_scale, rounding), backend)
+    work = checked_work(ArraySource(value_type(x.dtype)), scheme, rule, tensor_scale, rounding)
+    return FakeQuantizePlan(x, work, axis, backend)
 
 
 @dispatched
@@ -62,14 +76,15 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
     """Each code's value times its block's scale, in a wide `dtype`. Finite products saturate at its range."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be a Quantized, not {type(q).__name__}")
-    library, data = adopt(q.data)
+    library, data, strides = adopt_view(q.data)
     operands = {"data": data}
-    types = [("data", data.dtype, data.shape)]
+    types = [("data", data.dtype, data.shape, strides)]
     for name in _FURTHER_PARTS:
         if (given := getattr(q, name)) is not None:
-            operands[name] = array = same_library(name, given, library, "data")
-            types.append((name, array.dtype, array.shape))
-    result, run = _plan_dequantize(library, q.scheme, q.shape, tuple(types), dtype, backend)
+            array, strides = adopt_beside(name, given, library, "data")
+            operands[name] = array
+            types.append((name, array.dtype, array.shape, strides))
+    result, run = _plan_dequantize(library, q.scheme, q.shape, q.swizzled, tuple(types), dtype, backend)
     if out is None:
         out = result.allocate()
     else:
@@ -81,14 +96,24 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
 
 @cached
 def _plan_dequantize(
-    library: Library, scheme: Scheme, shape: Shape, types: PartTypes, dtype: FormatLike, backend: Any
+    library: Library,
+    scheme: Scheme,
+    shape: Shape,
+    swizzled: bool,
+    types: tuple[tuple[str, Any, Shape, Shape | None], ...],
+    dtype: FormatLike,
+    backend: Any,
 ) -> tuple[Result, Run]:
+    """`types` has the name, dtype, shape and strides of each part."""
     # Checked again, because torch lets a tensor's shape change in place.
-    check_parts(scheme, shape, types)
+    check_parts(scheme, shape, tuple(each[:3] for each in types), swizzled)
     format = standard_float("dtype", dtype)
     result = result_of(library, shape, format)
     chosen = backend_for(library, backend)
     if not chosen or 0 in shape:
         return result, skip
-    matrices, block = arrange(scheme, shape)
-    return result, prepare(chosen, library, chosen.schedule.dequantize(Dequantize(scheme, block, format), matrices))
+    parts = {name: ArrayType(library, held, tuple(lengths), strides) for name, held, lengths, strides in types}
+    views, copied = views_and_copies(parts)
+    matrices, block = arrange(scheme, shape, keeps_rows=swizzled or bool(views))
+    launch = chosen.schedule.dequantize(Dequantize(scheme, block, format, swizzled), Arrays(matrices, views))
+    return result, copying_first(copied, library, prepare(chosen, library, launch))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from narrowcast._api.arguments import checked_length, one_of
-from narrowcast._api.plans import ArrayType
+from narrowcast._api.inputs import ArrayType
 from narrowcast._arrays.library import Shape
 from narrowcast._codecs.packing import PACKINGS
 from narrowcast._kernels.buffers import Buffer

@@ -7,20 +7,21 @@ from typing import Any
 
 from narrowcast._api.arguments import (
     ArrayLike,
+    adopt_beside,
     any_format,
     checked_overflow,
     checked_rounding,
     narrow_format,
     one_of,
     own_format,
-    same_library,
     standard_float,
     value_type,
 )
 from narrowcast._api.code_arrays import result_codes, source_codes
 from narrowcast._api.dispatch import dispatched
 from narrowcast._api.element_plans import ElementPlan
-from narrowcast._api.plans import ArrayType, Plan, cached, planned
+from narrowcast._api.inputs import ArrayType
+from narrowcast._api.plans import Plan, cached, planned
 from narrowcast._api.range_errors import RaisingPlan
 from narrowcast._api.results import Result, result_of
 from narrowcast._api.scalars import ScaleLike
@@ -48,9 +49,11 @@ def _convert(
     return Convert(source, type, result, format, mode, checked_overflow(overflow, format), seed=seed, **rest)
 
 
-def _plan(work: Convert, shape: Shape, result: Result, backend: str | None, in_place: bool = False) -> ElementPlan:
+def _plan(
+    work: Convert, source: ArrayType, shape: Shape, result: Result, backend: str | None, in_place: bool = False
+) -> ElementPlan:
     kind = RaisingPlan if work.overflow == "raise" else ElementPlan
-    return kind(work, shape, result, backend, in_place)
+    return kind(work, {"source": source}, shape, result, backend, in_place)
 
 
 @planned(passes_gradient=True)
@@ -69,7 +72,7 @@ def cast(
     """
     format = any_format("dtype", dtype)
     work = _convert(*_values(x), Buffer("result", format.bits), format, rounding, overflow)
-    return _plan(work, x.shape, result_of(x.library, x.shape, format), backend)
+    return _plan(work, x, x.shape, result_of(x.library, x.shape, format), backend)
 
 
 @planned()
@@ -88,7 +91,7 @@ def encode(
     format = narrow_format("format", format)
     result = result_codes(x.shape, format.bits, packing)
     work = _convert(*_values(x), result.buffer, format, rounding, overflow, scale=scale)
-    return _plan(work, x.shape, result_of(x.library, result.shape, UINT8), backend)
+    return _plan(work, x, x.shape, result_of(x.library, result.shape, UINT8), backend)
 
 
 @planned(adopt_codes)
@@ -111,7 +114,7 @@ def decode(
     format, wide = narrow_format("format", format), standard_float("dtype", dtype)
     source, shape = source_codes(codes, format, packing, count)
     work = _convert(source, format, Buffer("result", wide.bits), wide, None, overflow, source_scale=scale)
-    return _plan(work, shape, result_of(codes.library, shape, wide), backend)
+    return _plan(work, codes, shape, result_of(codes.library, shape, wide), backend)
 
 
 @planned(adopt_codes)
@@ -135,7 +138,7 @@ def transcode(
     buffer, shape = source_codes(codes, source, source_packing, count, "source_packing")
     result = result_codes(shape, target.bits, packing)
     work = _convert(buffer, source, result.buffer, target, rounding, overflow, source_scale=source_scale, scale=scale)
-    return _plan(work, shape, result_of(codes.library, result.shape, UINT8), backend)
+    return _plan(work, codes, shape, result_of(codes.library, result.shape, UINT8), backend)
 
 
 @planned(passes_gradient=True)
@@ -153,7 +156,7 @@ def round(
     source, type = _values(x)
     format, own = any_format("format", format), own_format(type)
     work = _convert(source, type, Buffer("result", own.bits), format, rounding, overflow, scale=scale, back_to=own)
-    return _plan(work, x.shape, result_of(x.library, x.shape, own), backend, in_place=True)
+    return _plan(work, x, x.shape, result_of(x.library, x.shape, own), backend, in_place=True)
 
 
 @planned(adopt_codes)
@@ -164,7 +167,9 @@ def pack(
     bits = checked_integer("bits", bits, 1, 8)
     source, shape = source_codes(codes, bits, None, None)
     result = result_codes(shape, bits, one_of("packing", packing, PACKINGS))
-    return ElementPlan(Repack(source, result.buffer), shape, result_of(codes.library, result.shape, UINT8), backend)
+    return ElementPlan(
+        Repack(source, result.buffer), {"source": codes}, shape, result_of(codes.library, result.shape, UINT8), backend
+    )
 
 
 @planned(adopt_codes)
@@ -180,7 +185,13 @@ def unpack(
     """The reverse of `pack`: `count` codes from each row, one to a byte."""
     bits = checked_integer("bits", bits, 1, 8)
     source, shape = source_codes(packed, bits, one_of("packing", packing, PACKINGS), count)
-    return ElementPlan(Repack(source, Buffer("result", bits)), shape, result_of(packed.library, shape, UINT8), backend)
+    return ElementPlan(
+        Repack(source, Buffer("result", bits)),
+        {"source": packed},
+        shape,
+        result_of(packed.library, shape, UINT8),
+        backend,
+    )
 
 
 @dispatched
@@ -195,9 +206,9 @@ def codes_equal(
     backend: str | None = None,
 ) -> Array:
     """One bool for each pair of codes: by value (+0 equals -0, NaN equals nothing), or by code if `bitwise`."""
-    library, left = adopt_codes(a)
-    right = same_library("b", b if hasattr(b, "dtype") else adopt_codes(b)[1], library, "a")
-    types = (left.dtype, left.shape), (right.dtype, right.shape)
+    library, left, left_strides = adopt_codes(a)
+    right, right_strides = adopt_beside("b", b if hasattr(b, "dtype") else adopt_codes(b)[1], library, "a")
+    types = (left.dtype, left.shape, left_strides), (right.dtype, right.shape, right_strides)
     plan = _plan_comparison(library, types, format, packing, count, bitwise, backend)
     return plan.execute({"left": left, "right": right}, a, None)
 
@@ -205,7 +216,7 @@ def codes_equal(
 @cached
 def _plan_comparison(
     library: Library,
-    types: tuple[tuple[Any, Shape], ...],
+    types: tuple[tuple[Any, Shape, Shape | None], ...],
     format: FormatLike,
     packing: Any,
     count: Any,
@@ -213,9 +224,11 @@ def _plan_comparison(
     backend: Any,
 ) -> ElementPlan:
     format = narrow_format("format", format)
-    a, b = (ArrayType(library, dtype, tuple(shape)) for dtype, shape in types)
+    a, b = (ArrayType(library, dtype, tuple(shape), strides) for dtype, shape, strides in types)
     left, right = (source_codes(array, format, packing, count) for array in (a, b))
     if left.shape != right.shape:
         raise ValueError(f"a and b must have equal shapes, not {a.shape} and {b.shape}")
     work = Compare(left.buffer._replace(name="left"), right.buffer._replace(name="right"), None if bitwise else format)
-    return ElementPlan(work, left.shape, Result(library, left.shape, library.dtype("bool")), backend)
+    return ElementPlan(
+        work, {"left": a, "right": b}, left.shape, Result(library, left.shape, library.dtype("bool")), backend
+    )

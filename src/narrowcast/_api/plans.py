@@ -7,13 +7,15 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast, get_args
+from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
 
 from narrowcast import _settings
 from narrowcast._api.arguments import one_of
 from narrowcast._api.dispatch import Call, public_function
+from narrowcast._api.inputs import ArrayType
 from narrowcast._api.scalars import SCALE_RANGES, bind_scale, bind_seed
-from narrowcast._arrays.adoption import adopt
+from narrowcast._api.traced import Traced
+from narrowcast._arrays.adoption import adopt_view
 from narrowcast._arrays.library import Adopter, Array, Library, Shape
 from narrowcast._backends.base import Backend, Operands, Run
 from narrowcast._backends.selection import BACKENDS, select_backend
@@ -25,14 +27,6 @@ _Parameters = ParamSpec("_Parameters")
 _Made = TypeVar("_Made")
 _Result = TypeVar("_Result")
 _CACHED_PLANS = 2048
-
-
-class ArrayType(NamedTuple):
-    """What a plan knows of an array."""
-
-    library: Library
-    dtype: Any
-    shape: Shape
 
 
 class Plan(ABC, Generic[_Result]):
@@ -81,12 +75,14 @@ class _Cache(Generic[_Made]):
 
 
 def planned(
-    adopt: Adopter = adopt, passes_gradient: bool = False
+    adopt: Adopter = adopt_view, passes_gradient: bool = False, in_kernel: Callable[..., Any] | None = None
 ) -> Callable[[Callable[_Parameters, Plan[_Result]]], Callable[_Parameters, _Result]]:
     """Makes a public call of the function that plans it. That function's signature and docstring are the call's.
 
     It runs only when its plan is not cached, so it sees no array or scale. Its first argument arrives as an
     `ArrayType`, and a scale or a `Stochastic` as a `Scalar`. `out` goes straight to the plan's `execute`.
+
+    `in_kernel` takes the call's place when the first argument is a traced value.
     """
 
     def decorate(make_plan: Callable[..., Plan[_Result]]) -> Callable[..., _Result]:
@@ -98,14 +94,18 @@ def planned(
         }
         takes_out, takes_rounding = "out" in signature.parameters, "rounding" in signature.parameters
 
-        def make(library: Library, dtype: Any, shape: Shape, /, *arguments: Any, **options: Any) -> Plan[_Result]:
-            return make_plan(ArrayType(library, dtype, tuple(shape)), *arguments, **options)
+        def make(
+            library: Library, dtype: Any, shape: Shape, strides: Shape | None, /, *arguments: Any, **options: Any
+        ) -> Plan[_Result]:
+            return make_plan(ArrayType(library, dtype, tuple(shape), strides), *arguments, **options)
 
         cache = _Cache(make)
         by_equality = cache.by_equality
 
         def direct(first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> _Result:
-            library, source = adopt(first)
+            if type(first) is Traced and in_kernel:
+                return cast(_Result, in_kernel(first, *arguments, **options))
+            library, source, strides = adopt(first)
             operands, out = {"source": source}, None
             if options:
                 options = options.copy()
@@ -119,11 +119,11 @@ def planned(
             needs_find: object
             # Most calls name their formats by strings, and a small one would notice the cost of `find`.
             try:
-                plan, needs_find = by_equality(library, source.dtype, source.shape, *arguments, **options)
+                plan, needs_find = by_equality(library, source.dtype, source.shape, strides, *arguments, **options)
             except TypeError:
                 needs_find = True
             if needs_find:
-                plan = cache.find(library, source.dtype, source.shape, *arguments, **options)
+                plan = cache.find(library, source.dtype, source.shape, strides, *arguments, **options)
             return plan.execute(operands, first, out)
 
         (result_type,) = get_args(signature.return_annotation)

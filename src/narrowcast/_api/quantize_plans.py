@@ -1,143 +1,130 @@
-"""The plans of `quantize` and `fake_quantize`, which may take several kernels."""
+"""The plans of `quantize` and `fake_quantize`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from narrowcast._api.arguments import checked_rounding, one_of, own_format, value_type
-from narrowcast._api.plans import ArrayType, Plan, backend_for, prepare, skip
-from narrowcast._api.quantized import Quantized, unchecked_quantized
+from narrowcast._api.arguments import checked_rounding, one_of, own_format
+from narrowcast._api.inputs import ArrayType, copying_first
+from narrowcast._api.plans import Plan, backend_for, skip
+from narrowcast._api.quantize_runs import Launches, add_quantize
+from narrowcast._api.quantized import Quantized
+from narrowcast._api.quantized_results import QuantizedResult
 from narrowcast._api.results import result_of
 from narrowcast._arrays.library import Array, Library, Shape
-from narrowcast._backends.base import Backend, Run
-from narrowcast._kernels.blocks.grid import WHOLE, BlockShape, arrange
-from narrowcast._kernels.blocks.maxima import Largest, TensorScale
-from narrowcast._kernels.blocks.quantize import WRITTEN_PARTS, Quantize
-from narrowcast._kernels.buffers import Matrices
-from narrowcast._kernels.operands import Scalar, ValueType
-from narrowcast._spec.formats import get_format
-from narrowcast._spec.numbers import float32_value
-from narrowcast._spec.parts import blocks_shape, parts_of
-from narrowcast._spec.schemes import can_search, get_scheme, rules_for
-
-_ONE_BLOCK = BlockShape(1, WHOLE)
+from narrowcast._backends.base import Backend, Operands, Run
+from narrowcast._kernels.blocks.grid import ONE_BLOCK
+from narrowcast._kernels.blocks.quantize import WRITTEN_PARTS, Quantize, TensorScaleSource
+from narrowcast._kernels.blocks.sources import ArraySource, Source
+from narrowcast._kernels.blocks.swizzling import Padding
+from narrowcast._kernels.views import swap_last_axes
+from narrowcast._spec.formats import FLOAT32
+from narrowcast._spec.numbers import checked_integer
+from narrowcast._spec.parts import blocks_shape, check_swizzled, parts_of
+from narrowcast._spec.schemes import get_scheme, rules_for
 
 
-def checked_work(x: ArrayType, scheme: Any, rule: Any, tensor_scale: Scalar | None, rounding: Any) -> Quantize:
-    """The work as it was asked for. Its block is set later, since the lengths of `x` may be symbols."""
-    scheme, type = get_scheme(scheme), value_type(x.dtype)
+def checked_work(
+    source: Source, scheme: Any, rule: Any, tensor_scale: TensorScaleSource | None, rounding: Any, swizzled: Any = False
+) -> Quantize:
+    """The work as it was asked for. Its block is set later, since an array's lengths may be symbols."""
+    scheme = get_scheme(scheme)
     if unwritten := [part.name for part in parts_of(scheme) if part.name not in WRITTEN_PARTS]:
         raise ValueError(f"a scheme with {' and '.join(unwritten)} can only be decoded")
-    if not x.shape:
-        raise ValueError("x must have at least one axis: a 0-d array cannot be packed")
     if tensor_scale and not scheme.two_level:
         raise ValueError(f"tensor_scale is for two-level schemes such as nvfp4, not {scheme}")
     rules = rules_for(scheme)
     rule = rules[0] if rule is None else one_of("rule", rule, rules, " for this scheme")
     mode, seed = checked_rounding(rounding, scheme.element)
-    return Quantize(type, scheme, _ONE_BLOCK, rule, mode, tensor_scale, seed)
+    padding = Padding() if check_swizzled(scheme, swizzled) else None
+    return Quantize(source, scheme, ONE_BLOCK, rule, mode, tensor_scale, seed, swizzled=padding)
 
 
-def prepare_largest(backend: Backend[Any], library: Library, type: ValueType, shape: Shape, finite_only: bool) -> Run:
-    """It raises the zeroed 32-bit word "largest" to the bits of the largest magnitude in "source"."""
-    work = Largest(type, _ONE_BLOCK, finite_only)
-    return prepare(backend, library, backend.schedule.largest(work, Matrices.of(shape).flat))
+class Orientation(NamedTuple):
+    shape: Shape
+    """With the axis along which blocks lie as its last."""
+    is_swapped: bool
 
 
-class _Kernels:
-    """Up to four kernels, in order: the array's maximum, the tensor scale, large blocks' maxima, and the work's own."""
+def oriented(shape: Shape, axis: Any) -> Orientation:
+    count = len(shape)
+    if not count:
+        raise ValueError("x must have at least one axis: a 0-d array cannot be packed")
+    axis = checked_integer("axis", axis, -(2**63), 2**63)
+    if axis in (-1, count - 1):
+        return Orientation(shape, False)
+    if count > 1 and axis in (-2, count - 2):
+        return Orientation(swap_last_axes(shape), True)
+    allowed = "one of the last two axes, -1 or -2" if count > 1 else "-1"
+    raise ValueError(f"axis must be {allowed}, for an array of shape {shape}, not {axis}")
 
-    def __init__(self, x: ArrayType, work: Quantize, backend: str | None) -> None:
-        library, scheme = x.library, work.scheme
-        self._library = library
-        self.finds_tensor_scale = scheme.two_level and not work.tensor_scale
-        self._tensor_scale_runs: list[Run] = []
-        self._find_maxima: Run | None = None
-        self._quantize: Run = skip
-        chosen = backend_for(library, backend)
-        if not chosen or 0 in x.shape:
-            return
-        if self.finds_tensor_scale:
-            work = replace(work, tensor_scale=Scalar("tensor_scale", in_memory=True))
-            self._allocate_tensor_scale = library.allocator((), library.dtype("float32"))
-            self._tensor_scale_runs = [
-                prepare_largest(chosen, library, work.source_type, x.shape, finite_only=True),
-                prepare(chosen, library, chosen.schedule.elementwise(TensorScale(scheme), ())),
-            ]
-        if work.rule == "best" and not can_search(scheme, x.shape):
-            work = replace(work, rule=rules_for(scheme)[0])
-        matrices, block = arrange(scheme, x.shape)
-        launches = chosen.schedule.quantize(replace(work, block=block), matrices)
-        self._quantize = prepare(chosen, library, launches[-1])
-        if len(launches) == 2:
-            self._find_maxima = prepare(chosen, library, launches[0])
-            self._maxima_shape = blocks_shape(scheme, x.shape)
 
-    def run(self, operands: dict[str, Any]) -> None:
-        """A tensor scale that had to be found is left in `operands`, on the device."""
-        library = self._library
-        if self._tensor_scale_runs:
-            operands["largest"] = library.full((), 0, library.dtype("int32"))
-            operands["tensor_scale"] = self._allocate_tensor_scale()
-            for run in self._tensor_scale_runs:
-                run(operands)
-        elif self.finds_tensor_scale:
-            # The array is empty.
-            operands["tensor_scale"] = library.full((), 1, library.dtype("float32"))
-        if self._find_maxima:
-            operands["largest"] = library.full(self._maxima_shape, 0, library.dtype("int32"))
-            self._find_maxima(operands)
-        self._quantize(operands)
+def _prepare(x: ArrayType, work: Quantize, orientation: Orientation, backend: str | None) -> Run:
+    library, (shape, is_swapped) = x.library, orientation
+    if not (chosen := backend_for(library, backend)):
+        return skip
+    if 0 in shape:
+        return prepare_for_empty(chosen, library, work, shape)
+    is_readable = (x.view.swapped if is_swapped else x.view).is_readable
+    views = {"source": x.view if is_readable else x.dense_view}
+    if work.back_to:
+        views[work.result] = x._replace(dtype=library.dtype(work.back_to.name)).dense_view
+    views = {name: view.swapped if is_swapped else view for name, view in views.items()}
+    launches = Launches(chosen, library)
+    add_quantize(launches, work, shape, {name: view for name, view in views.items() if not view.is_dense})
+    return copying_first([] if is_readable else ["source"], library, launches.run)
+
+
+def prepare_for_empty(backend: Backend[Any], library: Library, work: Quantize, shape: Shape) -> Run:
+    """An empty array still has a tensor scale, and a scale for each block that spans its empty axis: those of zeros."""
+    has_scales = 0 not in blocks_shape(work.scheme, shape)
+    if work.back_to or not (has_scales or work.scheme.two_level):
+        return skip
+    zeros_shape = tuple(max(length, 1) if has_scales else 1 for length in shape)
+    zeros = ArraySource(FLOAT32, work.buffer_of("zeros"))
+    work = replace(work, source=zeros, rule=rules_for(work.scheme)[0])
+    launches = Launches(backend, library)
+    for part in parts_of(work.scheme):
+        if part.per == "value" or (part.per == "block" and not has_scales):
+            part_shape = part.shape(work.scheme, zeros_shape, work.swizzled is not None)
+            launches.add_scratch(work.buffer_of(part.name), part_shape, 4)
+    add_quantize(launches, work, zeros_shape, {})
+    run = launches.run
+
+    def run_on_zeros(operands: Operands) -> None:
+        run({**operands, zeros.name: library.full(zeros_shape, 0, library.dtype("float32"))})
+
+    return run_on_zeros
 
 
 class FakeQuantizePlan(Plan[Array]):
-    def __init__(self, x: ArrayType, work: Quantize, backend: str | None) -> None:
-        format = own_format(work.source_type)
+    def __init__(self, x: ArrayType, work: Quantize, axis: Any, backend: str | None) -> None:
+        format, orientation = own_format(work.source.type), oriented(x.shape, axis)
         self._result = result_of(x.library, x.shape, format)
-        self._kernels = _Kernels(x, replace(work, back_to=format), backend)
+        self._run = _prepare(x, replace(work, back_to=format), orientation, backend)
 
     def execute(self, operands: dict[str, Any], given: Any, out: Array) -> Array:
-        operands["result"] = self._result.allocate()
-        self._kernels.run(operands)
-        return self._result.library.deliver(operands["result"])
+        result = self._result
+        if out is None:
+            out = result.allocate()
+        else:
+            result.check(out, [given, *(operand for name, operand in operands.items() if name != "source")])
+        operands["result"] = out
+        self._run(operands)
+        return result.library.deliver(out)
 
 
 class QuantizePlan(Plan[Quantized]):
-    def __init__(self, x: ArrayType, work: Quantize, backend: str | None) -> None:
-        library, scheme = x.library, work.scheme
-        self._x, self._scheme, self._given_scale = x, scheme, work.tensor_scale
-        parts = parts_of(scheme)
-        self._names = [part.name for part in parts]
-        self._results = {
-            part.name: result_of(library, part.shape(scheme, x.shape), get_format(part.dtype))
-            for part in parts
-            if part.per != "array"
-        }
-        self._kernels = _Kernels(x, work, backend)
-        # A block that spans an empty axis still has a scale: that of a block of zeros.
-        self._plan_of_zeros: QuantizePlan | None = None
-        if library.holds_values and 0 in x.shape and 0 not in blocks_shape(scheme, x.shape):
-            zeros = ArrayType(library, library.dtype("float32"), tuple(max(length, 1) for length in x.shape))
-            zero_work = checked_work(zeros, scheme, None, work.tensor_scale, None)
-            self._plan_of_zeros = QuantizePlan(zeros, zero_work, backend)
+    def __init__(self, x: ArrayType, work: Quantize, axis: Any, backend: str | None) -> None:
+        orientation = oriented(x.shape, axis)
+        self._result = QuantizedResult(x.library, work, orientation.shape)
+        self._run = _prepare(x, work, orientation, backend)
 
-    def _fill(self, operands: dict[str, Any]) -> None:
-        for name, result in self._results.items():
-            operands[name] = result.allocate()
-        self._kernels.run(operands)
-        if plan := self._plan_of_zeros:
-            library, dtype, shape = plan._x
-            of_zeros = operands | {"source": library.full(shape, 0, dtype)}
-            plan._fill(of_zeros)
-            operands["scales"] = of_zeros["scales"]
-
-    def execute(self, operands: dict[str, Any], given: Any, out: Array) -> Quantized:
-        library = self._x.library
-        self._fill(operands)
-        if self._given_scale and self._given_scale.in_memory:
-            # A copy, so that the result still decodes after the caller has updated a running scale.
-            operands["tensor_scale"] = library.copy(operands["tensor_scale"])
-        elif self._given_scale:
-            number = float32_value(operands["tensor_scale"])
-            operands["tensor_scale"] = library.full((), number, library.dtype("float32"))
-        arrays = {name: library.deliver(operands[name]) for name in self._names}
-        return unchecked_quantized(self._scheme, self._x.shape, arrays)
+    def execute(self, operands: dict[str, Any], given: Any, out: Any) -> Quantized:
+        result = self._result
+        if out is None:
+            result.allocate(operands)
+            self._run(operands)
+            return result.deliver(operands)
+        result.take(out, operands, [given, operands.get("seed")], operands.get("tensor_scale"))
+        self._run(operands)
+        return out  # type: ignore[no-any-return]

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from narrowcast import _hooks
-from narrowcast._api.arguments import checked_length, same_library
+from narrowcast._api.arguments import adopt_beside, checked_length
 from narrowcast._api.dispatch import is_compiling, is_watched
 from narrowcast._api.scalars import ANY_SCALE, scale_bits
-from narrowcast._arrays.adoption import adopt
+from narrowcast._arrays.adoption import adopt_view
 from narrowcast._arrays.library import Array, Shape
 from narrowcast._spec.dtypes import dtype_name
-from narrowcast._spec.parts import PART_NAMES, parts_of
+from narrowcast._spec.parts import PART_NAMES, check_swizzled, parts_of
 from narrowcast._spec.rounding import is_array
 from narrowcast._spec.schemes import Scheme, get_scheme
 from narrowcast._spec.serialization import read_scheme, spell_scheme
@@ -23,7 +23,7 @@ def part_types(arrays: Mapping[str, Array]) -> PartTypes:
     return tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
 
 
-def check_parts(scheme: Scheme, shape: Shape, types: PartTypes) -> None:
+def check_parts(scheme: Scheme, shape: Shape, types: PartTypes, swizzled: bool = False) -> None:
     """Raise unless arrays like these hold all that a kernel will read."""
     wanted = {part.name: part for part in parts_of(scheme)}
     given = [name for name, _, _ in types]
@@ -31,7 +31,7 @@ def check_parts(scheme: Scheme, shape: Shape, types: PartTypes) -> None:
         if (name in given) != (name in wanted):
             raise ValueError(f"{name} must be {'given' if name in wanted else 'None'} for {scheme}")
     for name, dtype, found_shape in types:
-        dtypes, part_shape = wanted[name].accepted_dtypes, wanted[name].shape(scheme, shape)
+        dtypes, part_shape = wanted[name].accepted_dtypes, wanted[name].shape(scheme, shape, swizzled)
         if dtype_name(dtype) not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(dtypes)} for {scheme}, not {dtype_name(dtype)}")
         if tuple(found_shape) != part_shape:
@@ -66,11 +66,19 @@ class Quantized:
     tensor_scale: Array
     # Only a scheme that has such a part stores it, so that `Quantized(**vars(q))` makes an ordinary `q` again.
     zero_points: Array = None
+    swizzled: bool = False
 
     def __init__(
-        self, data: Array, scales: Array, *, scheme: Scheme | str, shape: Sequence[int], tensor_scale: Any = None
+        self,
+        data: Array,
+        scales: Array,
+        *,
+        scheme: Scheme | str,
+        shape: Sequence[int],
+        tensor_scale: Any = None,
+        swizzled: bool = False,
     ) -> None:
-        _check_and_fill(self, scheme, shape, {"data": data, "scales": scales, "tensor_scale": tensor_scale})
+        _check_and_fill(self, scheme, shape, {"data": data, "scales": scales, "tensor_scale": tensor_scale}, swizzled)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a Quantized does not change: make a new one with another {name}")
@@ -82,48 +90,54 @@ class Quantized:
         return f"<Quantized {self.shape} {self.scheme}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**arrays_of(self), "scheme": spell_scheme(self.scheme), "shape": self.shape}
+        state = {**arrays_of(self), "scheme": spell_scheme(self.scheme), "shape": self.shape}
+        return {**state, "swizzled": True} if self.swizzled else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arrays = {name: state.get(name) for name in PART_NAMES}
-        _check_and_fill(self, read_scheme(state["scheme"]), state["shape"], arrays)
+        _check_and_fill(self, read_scheme(state["scheme"]), state["shape"], arrays, state.get("swizzled", False))
 
 
-def _fill(q: Quantized, scheme: Scheme, shape: Shape, arrays: Mapping[str, Array]) -> None:
+def _fill(q: Quantized, scheme: Scheme, shape: Shape, arrays: Mapping[str, Array], swizzled: bool) -> None:
     # torch 2.11 can compile this, but not a write to `vars(q)`, nor a frozen dataclass with its own `__init__`.
     store = object.__setattr__
     store(q, "scheme", scheme)
     store(q, "shape", shape)
     store(q, "tensor_scale", None)
+    if swizzled:
+        store(q, "swizzled", True)
     for name, array in arrays.items():
         store(q, name, array)
 
 
-def _check_and_fill(q: Quantized, scheme: Scheme | str, shape: Sequence[int], given: dict[str, Any]) -> None:
+def _check_and_fill(
+    q: Quantized, scheme: Scheme | str, shape: Sequence[int], given: dict[str, Any], swizzled: Any
+) -> None:
     """`given` has None for a part that is absent, and may have a number for the tensor scale."""
     if is_compiling() or _is_watched(given["data"]):
-        _fill(q, *_hooks.torch_routing().traced_parts(scheme, shape, given))
+        scheme, shape, arrays = _hooks.torch_routing().traced_parts(scheme, shape, given, swizzled)
+        _fill(q, scheme, shape, arrays, swizzled)  # type: ignore[arg-type]
         return
     scheme, shape = get_scheme(scheme), checked_shape(shape)
     for name in ("data", "scales"):
         if not hasattr(given[name], "dtype"):
             raise TypeError(f"{name} must be an array, not {type(given[name]).__name__}")
-    library, _ = adopt(given["data"])
+    library, _, _ = adopt_view(given["data"])
     arrays = {name: array for name, array in given.items() if array is not None}
     if (number := given["tensor_scale"]) is not None and not is_array(number):
         scale_bits("tensor_scale", number, ANY_SCALE)
         arrays["tensor_scale"] = library.deliver(library.full((), float(number), library.dtype("float32")))
     for name, array in arrays.items():
         if name != "data":
-            same_library(name, array, library, "data")
-    check_parts(scheme, shape, part_types(arrays))
-    _fill(q, scheme, shape, arrays)
+            adopt_beside(name, array, library, "data")
+    check_parts(scheme, shape, part_types(arrays), check_swizzled(scheme, swizzled))
+    _fill(q, scheme, shape, arrays, swizzled)
 
 
-def unchecked_quantized(scheme: Scheme, shape: Shape, arrays: Mapping[str, Array]) -> Quantized:
+def unchecked_quantized(scheme: Scheme, shape: Shape, arrays: Mapping[str, Array], swizzled: bool = False) -> Quantized:
     """A Quantized from each part's array. It skips the constructor's checks, which `dequantize` makes in any case."""
     q = object.__new__(Quantized)
-    _fill(q, scheme, shape, arrays)
+    _fill(q, scheme, shape, arrays, swizzled)
     return q
 
 

@@ -1,13 +1,15 @@
 """`overflow="raise"`: a kernel's report of its first bad element becomes a RangeError."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from narrowcast._api.element_plans import ElementPlan
+from narrowcast._api.inputs import ArrayType
 from narrowcast._api.results import Result
-from narrowcast._arrays.library import Array, Shape
+from narrowcast._arrays.library import Array
 from narrowcast._arrays.numpy import NUMPY
 from narrowcast._backends.base import Operands
 from narrowcast._codecs.scales import INFINITY
@@ -22,17 +24,16 @@ from narrowcast._spec.numbers import float32_value
 class RaisingPlan(ElementPlan):
     work: Convert
 
-    def __init__(
-        self, work: Convert, shape: Shape, result: Result, backend: str | None, in_place: bool = False
-    ) -> None:
-        super().__init__(work, shape, result, backend, in_place)
+    def __init__(self, work: Convert, inputs: Mapping[str, ArrayType], *others: Any) -> None:
+        super().__init__(work, inputs, *others)
+        self._is_view = inputs["source"].strides is not None
         if self.launch:
             self._index_mask = self.launch.tiling.index.mask
             self._run_kernel, self.run = self.run, self._run_and_check
 
     def _run_and_check(self, operands: Operands) -> None:
         library, source = self.result.library, operands["source"]
-        if library.address(source) == library.address(operands["result"]):
+        if self._in_place and library.address(source) == library.address(operands["result"]):
             # The error quotes the input, which the kernel is about to replace.
             source = library.copy(source)
         # One 64-bit word. JAX has no such dtype unless it is asked to.
@@ -40,6 +41,7 @@ class RaisingPlan(ElementPlan):
         operands = {**operands, "source": source, "report": report}
         self._run_kernel(operands)
         if complement := int.from_bytes(library.read(report, 0, 8), "little"):
+            operands["source"] = library.copy(source) if self._is_view else source
             raise self._error(~complement & self._index_mask, operands)
 
     def _error(self, flat_index: int, operands: Operands) -> RangeError:
@@ -78,5 +80,5 @@ class RaisingPlan(ElementPlan):
             factor = Scalar("factor", in_memory=True)
             operands["factor"] = np.array(factor_bits, np.uint32)
         decoding = Convert(buffer, self.work.source_type, Buffer("result", 64), FLOAT64, "nearest", "nonfinite", factor)
-        plan = ElementPlan(decoding, (8,), Result(NUMPY, (8,), np.dtype(np.float64)), None)
+        plan = ElementPlan(decoding, {}, (8,), Result(NUMPY, (8,), np.dtype(np.float64)), None)
         return float(plan.execute(operands, None, None)[column % 8])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from narrowcast._api.arguments import result_dtype, same_library
+from narrowcast._api.arguments import adopt_beside, result_dtype
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import Format
@@ -25,7 +25,7 @@ class Result:
         library = self.library
         if not is_array(out):
             raise TypeError(f"out must be a {library!r}, not {type(out).__name__}")
-        same_library("out", out, library, "the input")
+        adopt_beside("out", out, library, "the input")
         check_fit(out, self.shape, self.dtype)
         library.claim(out)
         for position, given in enumerate(inputs):

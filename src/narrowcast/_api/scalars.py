@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from narrowcast._api.arguments import same_library
+from narrowcast._api.arguments import check_library
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Library
 from narrowcast._backends.device import HOST, META
@@ -31,11 +31,11 @@ class ScaleRange(NamedTuple):
 
 
 ANY_SCALE = ScaleRange(1, float32_bits(FLOAT32.max), "positive and finite as a float32")
-_TENSOR_SCALE = ScaleRange(float32_bits(LEAST_TENSOR_SCALE), float32_bits(LARGEST_TENSOR_SCALE), "from 2^-117 to 2^117")
+TENSOR_SCALE = ScaleRange(float32_bits(LEAST_TENSOR_SCALE), float32_bits(LARGEST_TENSOR_SCALE), "from 2^-117 to 2^117")
 
 ScaleLike: TypeAlias = Annotated[Any, ANY_SCALE]
-TensorScaleLike: TypeAlias = Annotated[Any, _TENSOR_SCALE]
-SCALE_RANGES: dict[Any, ScaleRange] = {ScaleLike: ANY_SCALE, TensorScaleLike: _TENSOR_SCALE}
+TensorScaleLike: TypeAlias = Annotated[Any, TENSOR_SCALE]
+SCALE_RANGES: dict[Any, ScaleRange] = {ScaleLike: ANY_SCALE, TensorScaleLike: TENSOR_SCALE}
 """By the annotation of a call's parameter."""
 
 
@@ -68,7 +68,8 @@ def _checked_array(name: str, value: Array, dtype: str, library: Library) -> Arr
         raise error(f"{name} must be a number or a 0-d {dtype} array, not {found}")
     if own_library is not library and own_library.device == HOST and library.device in (HOST, META):
         return library.from_host(np.frombuffer(own_library.read(array, 0, array.nbytes), dtype).reshape(()))
-    return same_library(name, value, library, "the input")
+    check_library(name, own_library, library, "the input")
+    return array
 
 
 def _number_bits(name: str, value: Any) -> int:

@@ -7,17 +7,19 @@ import numpy as np
 
 from narrowcast._api.arguments import value_type
 from narrowcast._api.plans import cached, prepare
-from narrowcast._api.quantize_plans import prepare_largest
+from narrowcast._api.quantize_runs import largest_of_all
 from narrowcast._api.quantized import Quantized, arrays_of
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Shape
 from narrowcast._arrays.numpy import NUMPY
 from narrowcast._backends.base import Run
+from narrowcast._backends.cuts import Arrays
 from narrowcast._backends.device import HOST
 from narrowcast._backends.selection import select_backend
 from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.grid import arrange
 from narrowcast._kernels.blocks.maxima import TensorScale
+from narrowcast._kernels.blocks.sources import ArraySource
 from narrowcast._kernels.blocks.squared_norms import SquaredNorms
 from narrowcast._spec.formats import FLOAT32, Format
 from narrowcast._spec.numbers import float32_bits
@@ -26,7 +28,9 @@ from narrowcast._spec.schemes import Scheme
 
 @cached
 def _plan_largest(held: Any, shape: Shape, finite: bool) -> Run:
-    return prepare_largest(select_backend("cpu", HOST), NUMPY, value_type(held), shape, finite)
+    backend = select_backend("cpu", HOST)
+    launch = largest_of_all(backend.schedule, ArraySource(value_type(held)), shape, {}, "largest", finite)
+    return prepare(backend, NUMPY, launch)
 
 
 def largest_magnitude(x: Array, finite: bool = True) -> float:
@@ -57,7 +61,7 @@ def _plan_norms(reference: Any, other: Any, shape: Shape, precision: Format) -> 
     if isinstance(other, Scheme):
         matrices, block = arrange(other, shape)
         decoding = Dequantize(other, block, FLOAT32)
-        launch = backend.schedule.dequantize(decoding, matrices)
+        launch = backend.schedule.dequantize(decoding, Arrays(matrices, {}))
         launch = launch._replace(work=SquaredNorms(type, decoding, precision))
     else:
         work = SquaredNorms(type, value_type(other), precision)

@@ -7,7 +7,7 @@ from typing import Any
 from narrowcast._api.arguments import ArrayLike
 from narrowcast._api.dispatch import dispatched
 from narrowcast._api.quantized import checked_shape
-from narrowcast._arrays.adoption import adopt_codes
+from narrowcast._arrays.adoption import adopt, adopt_codes
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._spec.dtypes import dtype_name
@@ -36,7 +36,7 @@ def _integers(name: str, library: Library, array: Array) -> Any:
 @dispatched
 def swizzle_scales(scales: ArrayLike) -> Array:
     """A matrix of scales, padded with zeros to whole tiles, as a flat array. A batch's matrices follow each other."""
-    library, array = adopt_codes(scales)
+    library, array = adopt(scales, adopt_codes)
     integers = _integers("scales", library, array)
     if not array.shape:
         raise ValueError("scales must have at least one axis: a single scale has no tiles")
@@ -52,7 +52,7 @@ def swizzle_scales(scales: ArrayLike) -> Array:
 @dispatched
 def unswizzle_scales(flat: ArrayLike, shape: Sequence[int]) -> Array:
     """The reverse of `swizzle_scales`, for scales of `shape`."""
-    library, array = adopt_codes(flat)
+    library, array = adopt(flat, adopt_codes)
     integers, shape = _integers("flat", library, array), checked_shape(shape)
     batch, rows, columns = _padded(shape)
     if math.prod(array.shape) != batch * rows * columns:

@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from narrowcast._api.arguments import checked_overflow, checked_rounding, one_of, value_type
+from narrowcast._codecs.exponential import exp
 from narrowcast._ir.types import BOOL, unsigned
+from narrowcast._ir.values import Value
 from narrowcast._kernels.operands import ValueType
 from narrowcast._kernels.user import arithmetic
 from narrowcast._kernels.user.casts import Typed, convert
-from narrowcast._kernels.user.fused import NOISE
+from narrowcast._kernels.user.graphs import NOISE
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FORMATS, INT8, Format, FormatLike, get_format
 from narrowcast._spec.rounding import Stochastic
@@ -55,6 +57,11 @@ def typed(value: Any) -> Typed:
     return arithmetic.literal(number)
 
 
+def refuse_literal_seed(rounding: Any) -> None:
+    if isinstance(rounding, Stochastic):
+        raise TypeError("pass a Stochastic to the kernel as an argument, so that each call can have its own seed")
+
+
 def _operators(function: Callable[[Typed, Typed], Typed]) -> tuple[Callable[[Traced, Any], Traced], ...]:
     """A method, and its reflection."""
     return (
@@ -78,8 +85,7 @@ class Traced:
     def to(self, dtype: FormatLike, *, rounding: Any = None, overflow: str | None = None) -> Traced:
         """Convert as `cast` does. `dtype` may also be bool, or an integer type of 16, 32 or 64 bits."""
         type = _named_type(dtype)
-        if isinstance(rounding, Stochastic):
-            raise TypeError("pass a Stochastic to the kernel as an argument, so that each call can have its own seed")
+        refuse_literal_seed(rounding)
         mode, seed = checked_rounding(rounding, type if isinstance(type, Format) else INT8)
         if overflow is not None:
             one_of("overflow", overflow, ("saturate", "nonfinite") if isinstance(type, Format) else ("saturate",))
@@ -109,6 +115,22 @@ class Traced:
     def maximum(self, other: Any) -> Traced:
         """The greater value. NaN wins, and +0 is above -0."""
         return Traced(arithmetic.compute(partial(arithmetic.extreme, least=False), self._typed, typed(other)))
+
+    def sum(self) -> Traced:
+        """Over the last axis, as a balanced tree of adjacent pairs. The result has one entry for each row."""
+        return Traced(arithmetic.compute(arithmetic.row_sum, self._typed))
+
+    def max(self) -> Traced:
+        """Over the last axis, as `maximum`. The result has one entry for each row."""
+        return Traced(arithmetic.compute(arithmetic.row_maximum, self._typed))
+
+    def sqrt(self) -> Traced:
+        """Rounded once."""
+        return Traced(arithmetic.compute(Value.square_root, self._typed, floats=True))
+
+    def exp(self) -> Traced:
+        """Within 2 ulp, and the same on every back end."""
+        return Traced(arithmetic.compute(exp, self._typed, floats=True))
 
     __add__, __radd__ = _operators(partial(arithmetic.compute, operator.add))
     __sub__, __rsub__ = _operators(partial(arithmetic.compute, operator.sub))
@@ -145,7 +167,8 @@ class Traced:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             "a traced value stands for every element, so it has no Python value and cannot be indexed, looped over or "
-            "given to another library; use its operators, .to(), .view(), .select(), .minimum() and .maximum()"
+            "given to another library; use its operators, .to(), .view(), .select(), .minimum(), .maximum(), "
+            ".sum(), .max(), .sqrt() and .exp()"
         )
 
     __index__ = __int__ = __float__ = __iter__ = __len__ = __getitem__ = __array__ = _refuse

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast._arrays import numpy
-from narrowcast._arrays.library import Adopter, Array, Library
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library
 
 _ADAPTERS = {
     ("torch", "Tensor"): "torch",
@@ -48,7 +48,7 @@ def _as_numpy(value: Any) -> np.ndarray[Any, Any]:
     return np.asarray(value)
 
 
-def _adopt_numbers(numbers: Any) -> tuple[Library, Array]:
+def _adopt_numbers(numbers: Any) -> Adopted:
     array = _as_numpy(numbers)
     if array.dtype.kind in "SUcmM" or (
         array.dtype.kind == "O" and not all(isinstance(item, int | float) for item in array.flat)
@@ -76,15 +76,21 @@ def _adopter(kind: type) -> Adopter:
     raise TypeError(f"expected a NumPy, torch, CuPy or JAX array, a list or a number, not {kind.__name__}")
 
 
-def adopt(x: Any) -> tuple[Library, Array]:
-    """The library of `x`, and `x` itself if it is contiguous and in this machine's byte order, else such a copy."""
+def adopt_view(x: Any) -> Adopted:
+    """It copies only what has no usable memory, such as a list, or an array in another machine's byte order."""
     kind = type(x)
     adopter = _adopters.get(kind) or _adopters.setdefault(kind, _adopter(kind))
     return adopter(x)
 
 
-def adopt_codes(codes: Any) -> tuple[Library, Array]:
-    """As `adopt`, but Python's own lists and numbers are bytes."""
+def adopt(x: Any, adopter: Adopter = adopt_view) -> tuple[Library, Array]:
+    """The library of `x`, and `x` itself if it is contiguous, else such a copy."""
+    library, array, strides = adopter(x)
+    return library, array if strides is None else library.copy(array)
+
+
+def adopt_codes(codes: Any) -> Adopted:
+    """As `adopt_view`, but Python's own lists and numbers are bytes."""
     if isinstance(codes, (bytes, bytearray)):
         codes = np.frombuffer(codes, np.uint8)
     elif isinstance(codes, (list, tuple, range, int)):
@@ -92,4 +98,4 @@ def adopt_codes(codes: Any) -> tuple[Library, Array]:
         if numbers.size and (numbers.dtype.kind not in "iub" or numbers.min() < 0 or numbers.max() > 255):
             raise ValueError("codes in a list must be integers from 0 to 255; pass 32-bit words as a uint32 array")
         codes = numbers.astype(np.uint8)
-    return adopt(codes)
+    return adopt_view(codes)

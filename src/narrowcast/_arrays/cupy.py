@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from narrowcast._arrays.library import Adopter, Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
@@ -88,9 +88,8 @@ def _library(ordinal: int) -> CupyLibrary:
     return CupyLibrary(device)
 
 
-def adopt(array: Array) -> tuple[Library, Array]:
-    library = _library(array.device.id)
-    return library, array if array.flags.c_contiguous else library.copy(array)
+def adopt(array: Array) -> Adopted:
+    return _library(array.device.id), array, None if array.flags.c_contiguous else array.strides
 
 
 def adopter(kind: type) -> Adopter:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowcast._arrays import numpy
-from narrowcast._arrays.library import Adopter, Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
@@ -59,7 +59,7 @@ class HostLibrary(numpy.NumpyLibrary):
         return jax.device_put(result, self._jax_device)
 
     def adopt(self, array: Array) -> Array:
-        return numpy.adopt(np.asarray(array))[1]
+        return np.asarray(array, order="C")
 
 
 class DeviceLibrary(Library):
@@ -130,7 +130,7 @@ def _library(jax_device: Any) -> HostLibrary | DeviceLibrary:
     return DeviceLibrary(jax_device, Device(kinds[0], jax_device.local_hardware_id))
 
 
-def adopt(array: Array) -> tuple[Library, Array]:
+def adopt(array: Array) -> Adopted:
     if isinstance(array, jax.core.Tracer):
         raise TypeError(
             "a JAX tracer has no values to convert: make the call outside jit, grad and vmap, or in jax.pure_callback"
@@ -142,7 +142,7 @@ def adopt(array: Array) -> tuple[Library, Array]:
             "or gather it with jax.device_put"
         )
     library = _library(device)
-    return library, library.adopt(array)
+    return library, library.adopt(array), None
 
 
 def adopter(kind: type) -> Adopter:

@@ -1,7 +1,7 @@
 """What the calls need of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -78,6 +78,13 @@ class Library(ABC):
         last = start + sum(max(reach, 0) for reach in reaches)
         return bool(first < out_start + out.nbytes and out_start < last + array.itemsize)
 
+    def claim_all(self, outs: Sequence[Array], inputs: Sequence[Array]) -> None:
+        """`claim` each of `outs`, and raise ValueError if one overlaps another, or an input."""
+        for position, out in enumerate(outs):
+            self.claim(out)
+            if any(self.overlaps(out, other) for other in (*inputs, *outs[:position])):
+                raise ValueError("the arrays of out must not overlap an input, or each other")
+
     def from_host(self, array: np.ndarray[Any, Any]) -> Array:
         """A host array as one that this library, if it is on the host, can take the address of."""
         return array
@@ -91,4 +98,6 @@ class Library(ABC):
         return result
 
 
-Adopter: TypeAlias = Callable[[Any], tuple[Library, Array]]
+Adopted: TypeAlias = tuple[Library, Array, Shape | None]
+"""An array whose address can be taken, with its strides in bytes unless it is contiguous."""
+Adopter: TypeAlias = Callable[[Any], Adopted]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast._arrays.library import Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Array, Library, Shape
 from narrowcast._spec.dtypes import numpy_dtype
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -54,11 +54,11 @@ class NumpyLibrary(Library):
 NUMPY = NumpyLibrary()
 
 
-def adopt(array: Array) -> tuple[Library, Array]:
-    if array.flags.c_contiguous and array.dtype.isnative:
-        return NUMPY, array
-    if array.dtype.isnative or array.dtype.type.__module__ == "numpy":
-        return NUMPY, np.array(array, array.dtype.newbyteorder("="), order="C")
+def adopt(array: Array) -> Adopted:
+    if array.dtype.isnative:
+        return NUMPY, array, None if array.flags.c_contiguous else array.strides
+    if array.dtype.type.__module__ == "numpy":
+        return NUMPY, np.array(array, array.dtype.newbyteorder("="), order="C"), None
     # `astype` would leave ml_dtypes' bytes as they are.
     words = np.dtype(f"u{array.itemsize}")
-    return NUMPY, array.view(words.newbyteorder()).astype(words, order="C").view(array.dtype.newbyteorder())
+    return NUMPY, array.view(words.newbyteorder()).astype(words, order="C").view(array.dtype.newbyteorder()), None

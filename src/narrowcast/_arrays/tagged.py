@@ -33,4 +33,4 @@ class Tagged(np.ndarray[Any, Any]):
 
 
 _TAGGED = _TaggedLibrary()
-register(Tagged, lambda array: (_TAGGED, array))
+register(Tagged, lambda array: (_TAGGED, array, None))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from narrowcast._arrays.library import Adopter, Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
@@ -75,7 +75,7 @@ class TorchLibrary(Library):
         torch.autograd.graph.increment_version(out)
 
     def byte_strides(self, array: Array) -> Shape:
-        return tuple(stride * array.itemsize for stride in array.stride())
+        return tuple([stride * array.itemsize for stride in array.stride()])
 
     def overlaps(self, out: Array, array: Array) -> bool:
         return not array._is_zerotensor() and super().overlaps(out, array)
@@ -157,11 +157,11 @@ def check_storage_size(tensor: Array, storage: Any) -> None:
         )
 
 
-def adopt(tensor: Array) -> tuple[Library, Array]:
+def adopt(tensor: Array) -> Adopted:
     library = _HOST if tensor.is_cpu else _library_on(tensor.device)
     if library is _META or tensor.layout is not _STRIDED or tensor.is_nested:
         check_tensor(tensor)
-        return library, tensor
+        return library, tensor, None
     try:
         # The tensor's own `data_ptr` would not fail without memory: it gives the offset from address 0.
         storage = tensor.untyped_storage()
@@ -169,21 +169,21 @@ def adopt(tensor: Array) -> tuple[Library, Array]:
     except RuntimeError:
         if tensor._is_zerotensor():
             # Autograd's stand-in for a gradient of zeros. Its copy holds real ones.
-            return library, library.copy(tensor)
+            return library, library.copy(tensor), None
         raise TypeError(
             "a tensor has no memory of its own: it belongs to a torch.func transform or a trace, so make the call there"
         ) from None
     check_storage_size(tensor, storage)
-    if tensor.is_contiguous() and not tensor.is_neg():
-        return library, tensor
-    return library, library.copy(tensor)
+    if tensor.is_neg():
+        return library, library.copy(tensor), None
+    return library, tensor, None if tensor.is_contiguous() else library.byte_strides(tensor)
 
 
-def _adopt_wrapper(tensor: Array) -> tuple[Library, Array]:
+def _adopt_wrapper(tensor: Array) -> Adopted:
     check_tensor(tensor)
     if not tensor.is_meta:
         raise TypeError(f"a {type(tensor).__name__} has no memory of its own here: pass the plain tensor that it wraps")
-    return _META, tensor
+    return _META, tensor, None
 
 
 def adopter(kind: Any) -> Adopter:

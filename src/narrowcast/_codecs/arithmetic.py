@@ -75,6 +75,22 @@ def divide(left: Value, right: Value) -> Value:
     return select(invalid, _NAN, quotient) | (left ^ right) & _SIGN
 
 
+def square_root(bits: Value) -> Value:
+    magnitude = bits & _MAGNITUDE
+    field, significand = _normalised(magnitude)
+    # With the exponent made even, the radicand has 25 or 26 bits. Each round takes its top two, and finds one bit.
+    radicand = significand << (2 - (field & 1).raw)
+    root = remainder = bits.like(0)
+    for _ in range(26):
+        remainder, radicand = remainder << 2 | radicand >> 24, radicand << 2 & 0x3FFFFFF
+        trial = root << 2 | 1
+        is_short = remainder < trial
+        root, remainder = root << 1 | (~is_short).convert(U32), select(is_short, remainder, remainder - trial)
+    rounded = _assemble((field + 127) >> 1, root << 4 | remainder.minimum(1))
+    special = select(magnitude.equals(0) | bits.equals(_INFINITY), bits, _NAN)
+    return select(bits - 1 < _INFINITY - 1, rounded, special)
+
+
 def _rank(bits: Value) -> Value:
     """Signed integers in the order of the values, with the two zeros equal."""
     magnitude = (bits & _MAGNITUDE).bitcast(S32)

@@ -6,13 +6,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from narrowcast._codecs import exponents, scales
-from narrowcast._codecs.conversion import cast, is_finite, nearest_value, saturate_where, to_float32
+from narrowcast._codecs import exponents
+from narrowcast._codecs.conversion import cast, is_finite, saturate_where, to_float32
 from narrowcast._codecs.division import scaled_divide
-from narrowcast._ir.reductions import group_sum
 from narrowcast._ir.types import F32, U8, unsigned
 from narrowcast._ir.values import Value, node, select
-from narrowcast._spec.formats import E8M0, FLOAT32, FloatFormat, Format
+from narrowcast._spec.formats import E8M0, FLOAT32, Format
 from narrowcast._spec.schemes import AsymmetricScheme, Scheme
 
 

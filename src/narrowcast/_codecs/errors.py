@@ -37,7 +37,9 @@ def _add_runs(totals: Value, runs: Value) -> Value:
     return totals
 
 
-def run_errors(blocks: BlockScales, values: Value, source: Format, amax: Value, divide: Callable[[Value], Value]) -> Value:
+def run_errors(
+    blocks: BlockScales, values: Value, source: Format, amax: Value, divide: Callable[[Value], Value]
+) -> Value:
     """Each run's squared error under nearest rounding. `divide` gives a column's quotients by the scales."""
     unit = scales.error_unit(amax)
     sums = []
@@ -63,7 +65,7 @@ def estimates_suit(scheme: Scheme) -> bool:
     element = scheme.element
     # Doubling the scale of a float with many binades changes few errors, if any, so most blocks would be ties.
     ties_often = scheme.scale == E8M0 and isinstance(element, FloatFormat) and element.bits > 4
-    return not ties_often and 2.0**-20 <= least_positive(element) and element.max <= 2.0**20
+    return not ties_often and least_positive(element) >= 2.0**-20 and element.max <= 2.0**20
 
 
 def _nearest_or_tied(quotients: Value, format: Format) -> Value:

@@ -1,6 +1,6 @@
 """Walking and rewriting a graph."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from narrowcast._ir.values import Value, node
 
@@ -27,13 +27,13 @@ def in_order(
 
 
 def rewrite(
-    roots: Sequence[Value], rule: Callable[[Value], Value | None], finished: Sequence[Value] = ()
+    roots: Sequence[Value], rule: Callable[[Value], Value | None], settled: Mapping[Value, Value] | None = None
 ) -> tuple[Value, ...]:
     """The graph with each node replaced by what `rule` makes of it, once its operands have been.
 
-    The `finished` nodes, and all behind them, stay as they are.
+    `settled` gives the replacements of some nodes. The rule meets neither them nor what is behind them.
     """
-    replaced = {value: value for value in finished}
+    replaced = dict(settled or {})
     for value in in_order(roots, replaced):
         operands = tuple(replaced[operand] for operand in value.operands)
         rebuilt = value

@@ -102,11 +102,11 @@ def prefetch(loaded: Value, distance: Value) -> Value:
     return node("prefetch", NOTHING, 0, (offset + distance, size), loaded.attribute)
 
 
-def store(buffer: str, value: Value, offset: Value, size: Value, regular: bool = False, hop: Hop | None = None) -> Value:
+def store(
+    buffer: str, value: Value, offset: Value, size: Value, regular: bool = False, hop: Hop | None = None
+) -> Value:
     """Write the first `size` bytes of `value` at a byte `offset`."""
-    return node(
-        "store", NOTHING, 0, (offset, size, value), _access(buffer, value.type, value.lanes, regular, hop)
-    )
+    return node("store", NOTHING, 0, (offset, size, value), _access(buffer, value.type, value.lanes, regular, hop))
 
 
 def store_maximum(buffer: str, value: Value, offset: Value, size: Value) -> Value:

@@ -7,7 +7,7 @@ from narrowcast._ir import memory
 from narrowcast._ir.control import together
 from narrowcast._ir.memory import Hop
 from narrowcast._ir.transposes import columns_to_rows, rows_to_columns
-from narrowcast._ir.types import U8, U16, Type, unsigned
+from narrowcast._ir.types import U16, Type, unsigned
 from narrowcast._ir.values import Value, concatenate, patterns, select
 from narrowcast._kernels.buffers import Buffer
 from narrowcast._kernels.tiling import Tiling
@@ -167,4 +167,6 @@ class Step:
 
     def _store_columns(self, buffer: Buffer, view: ViewKind, stored: Value) -> Value:
         columns, accesses = rows_to_columns(stored, self.height), self._column_accesses(buffer, view)
-        return together(memory.store(buffer.name, column, *each) for column, each in zip(columns, accesses, strict=False))
+        return together(
+            memory.store(buffer.name, column, *each) for column, each in zip(columns, accesses, strict=False)
+        )

@@ -86,7 +86,7 @@ class Tile:
         stops_in_time = tiling.thread_group == 1 and self._is_one_step_high and tiling.unrolled is None
         if not tiling.regular:
             count = self._width.saturating_subtract(start).minimum(count)
-        elif not stops_in_time and start.uniform != 0 or tiling.has_empty_tiles:
+        elif (not stops_in_time and start.uniform != 0) or tiling.has_empty_tiles:
             count = select(start < self._width, count, 0)
         if self._may_pass_last_row and (top.uniform != 0 or tiling.has_empty_tiles):
             count = select(top < self._height, count, 0)

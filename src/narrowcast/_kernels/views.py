@@ -71,15 +71,11 @@ class View(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        return _merged(self.shape, self.strides) in ([], [(self.size, self.itemsize)]) and self.extent == self.nbytes
+        return self.size == 1 or _merged(self.shape, self.strides) == [(self.size, self.itemsize)]
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.itemsize
 
     @property
     def extent(self) -> int:
@@ -104,6 +100,11 @@ class View(NamedTuple):
     def _outer(self) -> list[tuple[int, int]]:
         inner_axes = 2 if self.is_transposed else 1
         return _merged(self.shape[:-inner_axes], self.strides[:-inner_axes])
+
+    @property
+    def is_one_row(self) -> bool:
+        """Whether all its rows are the same memory, as those of a broadcast vector are."""
+        return self.has_contiguous_rows and not self._outer
 
     @property
     def jumps(self) -> list[int]:

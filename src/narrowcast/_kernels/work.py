@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from narrowcast._ir.memory import Kernel
 from narrowcast._ir.values import Value
+from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.tiles import Tile
 from narrowcast._kernels.tiling import Tiling
 from narrowcast._kernels.views import Views
@@ -29,13 +30,23 @@ class Work(ABC):
         """Whether most of the bytes moved are those written to the buffer called "result"."""
         return False
 
+    def walks(self, buffer: str) -> bool:
+        """Whether a buffer is one of those with an entry for each element."""
+        return buffer in self.buffers
+
+    def largest_offset(self, shape: Matrices) -> int:
+        """In bytes, if some buffer may be larger than the widest one that is walked."""
+        return 0
+
     @abstractmethod
     def effects(self, tile: Tile) -> Sequence[Value]: ...
 
     def kernel(self, tiling: Tiling) -> Kernel:
         effects = tuple(self.effects(Tile(tiling)))
         name = f"narrowcast_{type(self).__name__.lower()}"
-        return Kernel(name, self.buffers, tiling.numbers + self.numbers, effects, tiling.thread_group, tiling.nontemporal)
+        return Kernel(
+            name, self.buffers, tiling.numbers + self.numbers, effects, tiling.thread_group, tiling.nontemporal
+        )
 
 
 class Launch(NamedTuple):

@@ -16,7 +16,8 @@ def expand_definition(value: Value, target: Target) -> Value | None:
     if definition is None or value.operation in target.operations:
         return None
     # The definition may use other operations that have one.
-    (expanded,) = rewrite([definition(*value.operands)], lambda inner: expand_definition(inner, target), value.operands)
+    unchanged = {operand: operand for operand in value.operands}
+    (expanded,) = rewrite([definition(*value.operands)], lambda inner: expand_definition(inner, target), unchanged)
     return expanded
 
 

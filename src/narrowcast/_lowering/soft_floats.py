@@ -10,6 +10,7 @@ from narrowcast._ir.types import F32, U32
 from narrowcast._ir.values import Value, argument, node, select
 
 _FORMATS = {type: format for format, type in LANE_TYPES.items()}
+_OPERATIONS = ("add", "subtract", "multiply", "divide", "square_root", "less", "equal", "minimum", "maximum")
 
 
 class Routine(NamedTuple):
@@ -21,14 +22,14 @@ class Routine(NamedTuple):
 
 
 @functools.cache
-def _routine(operation: str) -> Routine:
-    arguments = (argument("a", U32), argument("b", U32))
+def _routine(operation: str, count: int) -> Routine:
+    arguments = tuple(argument(name, U32) for name in "ab"[:count])
     return Routine(f"{operation}_f32", arguments, getattr(arithmetic, operation)(*arguments))
 
 
-def _call(operation: str, left: Value, right: Value) -> Value:
-    routine = _routine(operation)
-    return node("call", routine.result.type, left.lanes, (left.raw, right.raw), routine)
+def _call(operation: str, *operands: Value) -> Value:
+    routine = _routine(operation, len(operands))
+    return node("call", routine.result.type, operands[0].lanes, [operand.raw for operand in operands], routine)
 
 
 def lower_float(value: Value) -> Value | None:
@@ -38,15 +39,13 @@ def lower_float(value: Value) -> Value | None:
         if operands[0].type.is_float:
             return cast(operands[0], _FORMATS[operands[0].type], format).bitcast(value.type)
         return arithmetic.from_integer(operands[0], format).bitcast(value.type)  # type: ignore[arg-type]
-    if operation not in ("add", "subtract", "multiply", "divide", "less", "equal", "minimum", "maximum"):
+    if operation not in _OPERATIONS or not operands[0].type.is_float:
         return None
-    left, right = operands
-    if not left.type.is_float:
-        return None
-    if left.type != F32:
+    if operands[0].type != F32:
         raise BackendError("this back end has no float64 arithmetic: convert to float32 first, or use the CPU")
     if operation in ("minimum", "maximum"):
+        left, right = operands
         is_less = _call("less", left, right)
         return select(is_less, left, right) if operation == "minimum" else select(is_less, right, left)
-    called = _call(operation, left, right)
+    called = _call(operation, *operands)
     return called.bitcast(F32) if value.type == F32 else called

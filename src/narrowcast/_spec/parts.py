@@ -1,7 +1,7 @@
 """The arrays that hold a quantized array. `parts_of` lists them, and plans, pytrees, operators and files follow it."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from narrowcast._spec.dtypes import PAIRED_FLOAT4
 from narrowcast._spec.formats import E2M1, FLOAT32, Format, built_in_name, storage_dtype
@@ -63,6 +63,14 @@ def parts_of(scheme: Scheme) -> tuple[Part, ...]:
 def packed_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape, in bytes, of an array's packed codes."""
     return (*shape[:-1], ceiling_divide(shape[-1] * format.bits, 8))
+
+
+def check_swizzled(scheme: Scheme, swizzled: Any) -> bool:
+    if not isinstance(swizzled, bool):
+        raise TypeError(f"swizzled must be True or False, not {swizzled!r}")
+    if swizzled and scheme.block is None:
+        raise ValueError(f"swizzled=True needs a matrix of scales, and {scheme} has a single one")
+    return swizzled
 
 
 def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:

@@ -113,7 +113,9 @@ def _scheme(scheme: Scheme | str) -> Scheme:
     return _SCHEMES[scheme.lower()] if isinstance(scheme, str) and scheme.lower() in _SCHEMES else get_scheme(scheme)
 
 
-def traced_parts(scheme: Scheme | str, shape: Any, given: dict[str, Any]) -> tuple[Scheme, Any, dict[str, Any]]:
+def traced_parts(
+    scheme: Scheme | str, shape: Any, given: dict[str, Any], swizzled: bool
+) -> tuple[Scheme, Any, dict[str, Any]]:
     """The scheme, shape and arrays of a Quantized that is made while torch is tracing."""
     arrays = {name: array for name, array in given.items() if array is not None}
     if isinstance(number := given["tensor_scale"], int | float):
@@ -121,5 +123,5 @@ def traced_parts(scheme: Scheme | str, shape: Any, given: dict[str, Any]) -> tup
     scheme, shape = _scheme(scheme), tuple(shape)
     # `torch.compile` cannot read the checks. It meets them in the shape function of `dequantize`.
     if not torch.compiler.is_dynamo_compiling():
-        check_parts(scheme, checked_shape(shape), part_types(arrays))
+        check_parts(scheme, checked_shape(shape), part_types(arrays), swizzled)
     return scheme, shape, arrays

@@ -1,10 +1,12 @@
 """How a CPU likes its work: steps of a few vector registers, and one thread to a tile."""
 
 from narrowcast._backends.cpu.target import Processor
-from narrowcast._backends.schedule import Cut, Schedule
+from narrowcast._backends.cuts import Cut, Transposing
+from narrowcast._backends.schedule import Schedule
 from narrowcast._ir.types import U64, Type
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
+from narrowcast._kernels.user.fused import Fused
 from narrowcast._kernels.work import Work
 
 _TILE_COLUMNS = 2**13
@@ -32,6 +34,16 @@ class CpuSchedule(Schedule):
 
     def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:
         return Cut(lanes, 1, _TILE_COLUMNS)
+
+    def fused_lanes(self, work: Fused, shape: Matrices) -> int:
+        return max((self.quantize_lanes(each) for each in work.quantized), default=max(2 * self._register_bytes, 64))
+
+    def transposing(self, itemsize: int, result_bits: int) -> Transposing:
+        """Squares of 16 bytes a side transpose with the cheapest shuffles. A patch takes whole cache lines."""
+        return Transposing(min(16 // itemsize, 8), lanes=32, patch_rows=256 // itemsize, patch_columns=128)
+
+    def rows_of_odd_blocks(self, lanes: int) -> int:
+        return min(max(4 * self._register_bytes // lanes, 1), 8)
 
     def index_type(self, largest_offset: int) -> Type:
         return U64

@@ -1,22 +1,30 @@
 """How an NVIDIA GPU likes its work: a step is one thread's, and a group of threads takes a tile."""
 
+from narrowcast._backends.cuts import Cut, Transposing
 from narrowcast._backends.locking import tracing_lock
-from narrowcast._backends.schedule import Cut, Schedule
+from narrowcast._backends.schedule import Schedule
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.elementwise.convert import Convert
 from narrowcast._kernels.elementwise.work import ElementwiseWork
+from narrowcast._kernels.tiling import Patch
+from narrowcast._kernels.user.fused import Fused
 from narrowcast._kernels.work import Work
 from narrowcast._lowering.scaled_casts import uses_table
 from narrowcast._spec.formats import E8M0, Format
-from narrowcast._spec.numbers import ceiling_divide, next_power_of_two
+from narrowcast._spec.numbers import ceiling_divide, next_power_of_two, round_up
 
 WARP = 32
+_LARGEST_GROUP = 1024
+_PARTIAL_MAXIMA = 32
+_LARGEST_SMALL_ARRAY = 2**22
+"""Up to this many elements, a kernel's time is its latency."""
 
 
 class CudaSchedule(Schedule):
     scan_lanes = 16
     scan_columns = 2**14
+    row_alignment = 16
 
     def elementwise_lanes(self, result_bits: int) -> int:
         """A thread writes 16 bytes at most, so that a warp's stores fill whole sectors."""
@@ -24,9 +32,12 @@ class CudaSchedule(Schedule):
 
     def quantize_lanes(self, work: Quantize) -> int:
         """A thread takes 32 values where they are whole blocks, and fit its registers."""
+        if work.block.rows != 1 and 0 < work.block.columns < 8:
+            # Each lane has a scale to work out.
+            return 8
         has_short_blocks = work.block.is_short_row and work.block.columns <= 32
         has_long_search = work.rule == "best" and work.scheme.scale != E8M0
-        if has_short_blocks and work.source_type.bits <= 16 and not work.back_to and not has_long_search:
+        if has_short_blocks and work.source.type.bits <= 16 and not work.back_to and not has_long_search:
             return 32
         return 16
 
@@ -67,8 +78,31 @@ class CudaSchedule(Schedule):
         """One step each within a warp, whose reduction is cheap. Past that, about four steps each."""
         if steps <= WARP:
             return next_power_of_two(steps)
-        most = 256 if is_scan else 1024
+        most = 256 if is_scan else _LARGEST_GROUP
         return min(most, max(WARP, next_power_of_two(steps) // 4))
 
-    def unrolls(self, turns: int, cut: Cut) -> bool:
-        return turns <= (8 if cut.thread_group > 1 else 1)
+    def threads_down_blocks(self, steps: int) -> int:
+        """Few enough that a thread's rows fit its registers, so that they are read once."""
+        return min(WARP, next_power_of_two(ceiling_divide(steps, 8)))
+
+    def fused_lanes(self, work: Fused, shape: Matrices) -> int:
+        return 16 if shape.size <= _LARGEST_SMALL_ARRAY else 32
+
+    def threads_for_row(self, steps: int) -> int:
+        return next_power_of_two(steps) if steps <= WARP else min(round_up(steps, WARP), _LARGEST_GROUP)
+
+    def transposing(self, itemsize: int, result_bits: int) -> Transposing:
+        """A warp is 8 threads down and 4 across, so that both its loads and its stores fill whole sectors."""
+        step_rows, lanes = max(4 // itemsize, 1), min(32, 256 // result_bits)
+        return Transposing(step_rows, lanes, patch_rows=64 * step_rows, patch_columns=4 * lanes)
+
+    def partial_maxima(self, size: int) -> Cut | None:
+        if size > _LARGEST_SMALL_ARRAY:
+            return None
+        steps = max(next_power_of_two(ceiling_divide(size, _PARTIAL_MAXIMA * self.scan_lanes)), WARP)
+        thread_group, patch = min(steps, _LARGEST_GROUP), Patch(across=_PARTIAL_MAXIMA)
+        return Cut(self.scan_lanes, 1, steps * self.scan_lanes, thread_group, patch=patch)
+
+    def unrolls(self, cut: Cut) -> bool:
+        fits_registers = cut.turns * cut.step_rows * cut.lanes <= 128
+        return cut.turns == 1 or (cut.thread_group > 1 and cut.turns <= 8 and fits_registers)

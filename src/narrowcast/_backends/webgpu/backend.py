@@ -17,6 +17,7 @@ from narrowcast._backends.webgpu.target import WGSL
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
 from narrowcast._kernels.tiling import Tiling
+from narrowcast._kernels.views import View
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.pipeline import lower_kernel
 from narrowcast._spec.numbers import ceiling_divide
@@ -44,6 +45,14 @@ def _device() -> Any:
         raise BackendError(f"WebGPU found no adapter: {advice} ({error})") from error
 
 
+def _elements_at(address: int, array: Any, view: View | None) -> np.ndarray[Any, Any]:
+    """An array of any library on the host, as a NumPy array of the same memory."""
+    memory = np.frombuffer((ctypes.c_char * (view.extent if view else array.nbytes)).from_address(address), np.uint8)
+    if view is None or view.is_one_row:
+        return memory
+    return np.ndarray(view.shape, f"u{view.itemsize}", memory, strides=view.strides)
+
+
 class WebGpuBackend(Backend[ComputePipeline]):
     def __init__(self, binding_size: int = _BINDING_SIZE) -> None:
         super().__init__(WebGpuSchedule(binding_size))
@@ -68,15 +77,17 @@ class WebGpuBackend(Backend[ComputePipeline]):
         with tracing_lock:
             reach = self._reach(launch.work, launch.tiling)
         dispatches = list(
-            self._dispatches(reach, (0, launch.items - 1), dict(zip(GEOMETRY, launch.geometry, strict=True)))
+            self._dispatches(
+                reach, (0, launch.items - 1), dict(zip(launch.tiling.numbers, launch.geometry, strict=True))
+            )
         )
         arrays, numbers = picker(launch.work.buffers), picker(launch.work.numbers)
 
         def run(operands: Operands) -> None:
-            buffers = {
-                name: np.frombuffer((ctypes.c_char * array.nbytes).from_address(memory.address(array)), np.uint8)
-                for name, array in zip(launch.work.buffers, arrays(operands), strict=True)
-            }
+            given = zip(launch.work.buffers, arrays(operands), strict=True)
+            places = {name: _elements_at(memory.address(array), array, launch.views.get(name)) for name, array in given}
+            # The device gets a dense copy of each view.
+            buffers = {name: np.ascontiguousarray(place).reshape(-1).view(np.uint8) for name, place in places.items()}
             # An input that is also the result must outlive the zeroing.
             written = [buffers[name] for name, use in pipeline.uses.items() if use == "store"]
             for name, use in pipeline.uses.items():
@@ -90,6 +101,9 @@ class WebGpuBackend(Backend[ComputePipeline]):
                 values = (items[1] - items[0] + 1, items[0], *starts.values(), *launch.geometry, *numbers(operands))
                 with tracing_lock:
                     self._dispatch(pipeline, values, views)
+            for name in launch.views:
+                if pipeline.uses.get(name) == "store":
+                    places[name][...] = buffers[name].view(places[name].dtype).reshape(places[name].shape)
 
         return run
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from narrowcast._api.swizzle import swizzled_shape
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.base import Layout, companion, read_storage, unpacked_shape, with_tensor_scale
@@ -17,6 +16,7 @@ from narrowcast._checkpoint.tensors.shared_schemes import shared_scheme
 from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E5M2, E8M0, INT8, Format
+from narrowcast._spec.parts import swizzled_shape
 
 
 class _LayerFormat(NamedTuple):

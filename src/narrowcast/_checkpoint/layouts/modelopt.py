@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from narrowcast._api.swizzle import swizzled_shape
 from narrowcast._checkpoint.layouts.activations import (
     STATIC_FP8,
     STATIC_NVFP4,
@@ -26,6 +25,7 @@ from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3
+from narrowcast._spec.parts import swizzled_shape
 
 _ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION", None)
 

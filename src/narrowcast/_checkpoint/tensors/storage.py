@@ -9,7 +9,7 @@ import numpy as np
 from narrowcast._api.blocks import dequantize
 from narrowcast._api.elements import cast, decode, pack, unpack
 from narrowcast._api.quantized import Quantized, unchecked_quantized
-from narrowcast._api.swizzle import TILE_ROWS, swizzled_shape, unswizzle_scales
+from narrowcast._api.swizzle import unswizzle_scales
 from narrowcast._arrays.tagged import tagged_dtype
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_bytes, read_items
@@ -18,7 +18,7 @@ from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, count_blocks, grid_of
 from narrowcast._spec.formats import FLOAT32, Format, is_narrow
 from narrowcast._spec.numbers import ceiling_divide, round_up
-from narrowcast._spec.parts import Part, parts_of
+from narrowcast._spec.parts import SWIZZLE_ROWS, Part, parts_of, swizzled_shape
 from narrowcast._spec.schemes import Scheme
 
 PartArrays: TypeAlias = dict[str, Array]
@@ -199,11 +199,11 @@ class Storage:
         """Reads each whole band of tiles that the rows touch, and cuts the scales out of them."""
         _, height, width = self.block_grid
         _, padded_width = swizzled_shape(height, width)
-        band_bytes = TILE_ROWS * padded_width
-        bands = range(rows.start // TILE_ROWS, ceiling_divide(rows.stop, TILE_ROWS))
+        band_bytes = SWIZZLE_ROWS * padded_width
+        bands = range(rows.start // SWIZZLE_ROWS, ceiling_divide(rows.stop, SWIZZLE_ROWS))
         tiles = read_bytes(entry, band_bytes, bands, range(band_bytes))
-        scales = unswizzle_scales(tiles, (len(bands) * TILE_ROWS, width))
-        top = rows.start % TILE_ROWS
+        scales = unswizzle_scales(tiles, (len(bands) * SWIZZLE_ROWS, width))
+        top = rows.start % SWIZZLE_ROWS
         return np.ascontiguousarray(scales[top : top + len(rows), columns.start : columns.stop])
 
     def _read_packed_down(self, entry: Entry, matrix: int, rows: range, columns: range) -> Array:

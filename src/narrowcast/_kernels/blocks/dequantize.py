@@ -9,7 +9,8 @@ from narrowcast._ir.types import F32, unsigned
 from narrowcast._ir.values import Value
 from narrowcast._kernels.blocks.grid import BlockShape, data_buffer
 from narrowcast._kernels.blocks.spans import BlockSpan
-from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.blocks.swizzling import swizzled_bytes
+from narrowcast._kernels.buffers import Buffer, Matrices
 from narrowcast._kernels.steps import Step
 from narrowcast._kernels.tiles import Tile
 from narrowcast._kernels.work import Work
@@ -34,6 +35,12 @@ class Dequantize(Work):
     @property
     def widens(self) -> bool:
         return True
+
+    def walks(self, buffer: str) -> bool:
+        return buffer == "data"
+
+    def largest_offset(self, shape: Matrices) -> int:
+        return swizzled_bytes(self.scheme, self.block, shape) if self.swizzled else 0
 
     def values(self, step: Step) -> Value:
         """The step's values, as codes of `format`. `SquaredNorms` reads them too."""

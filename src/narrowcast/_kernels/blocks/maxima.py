@@ -25,15 +25,19 @@ from narrowcast._spec.formats import FLOAT16, Format
 from narrowcast._spec.schemes import Scheme
 
 
+def as_float32_bits(magnitudes: Value, format: Format) -> Value:
+    bits = to_float32(magnitudes, format).raw
+    # Widening a float16 leaves the sign of a NaN unspecified.
+    return bits & 0x7FFFFFFF if format == FLOAT16 else bits
+
+
 def step_maxima(step: Step, magnitudes: Value, format: Format, block: BlockShape) -> Value:
     """The float32 bits of the largest in each block of a step. Compared as integers, NaN and infinity win."""
     lanes = step.tiling.lanes
     if block.rows != 1:
         # The step's rows lie in the same blocks.
         magnitudes = reduce(Value.maximum, step.split(magnitudes))
-    per_block = to_float32(group_maximum(magnitudes, lanes // block.per_step(lanes)), format).raw
-    # Widening a float16 leaves the sign of a NaN unspecified.
-    return per_block & 0x7FFFFFFF if format == FLOAT16 else per_block
+    return as_float32_bits(group_maximum(magnitudes, lanes // block.per_step(lanes)), format)
 
 
 def tile_maxima(
@@ -66,7 +70,9 @@ class Maxima(NamedTuple):
     @property
     def of_only_block(self) -> Value:
         words = max(self.partial, 1)
-        return group_maximum(memory.load(self.name, U32, words, constant(0, U32), constant(4 * words, U32), True), words)
+        return group_maximum(
+            memory.load(self.name, U32, words, constant(0, U32), constant(4 * words, U32), True), words
+        )
 
 
 @dataclass(frozen=True)

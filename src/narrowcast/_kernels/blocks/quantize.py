@@ -15,8 +15,8 @@ from narrowcast._kernels.blocks.maxima import Maxima, tile_maxima
 from narrowcast._kernels.blocks.search import Search
 from narrowcast._kernels.blocks.sources import Source
 from narrowcast._kernels.blocks.spans import BlockSpan
-from narrowcast._kernels.blocks.swizzling import Padding, zero_padding
-from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.blocks.swizzling import Padding, swizzled_bytes, zero_padding
+from narrowcast._kernels.buffers import Buffer, Matrices
 from narrowcast._kernels.operands import Scalar, nan_outside, step_noise
 from narrowcast._kernels.steps import Step
 from narrowcast._kernels.tiles import Tile
@@ -92,6 +92,9 @@ class Quantize(Work):
     @property
     def numbers(self) -> tuple[str, ...]:
         return distinct(self.source.numbers, *(scalar.numbers for scalar in (self.tensor_scale, self.seed) if scalar))
+
+    def largest_offset(self, shape: Matrices) -> int:
+        return 0 if self.swizzled is None else swizzled_bytes(self.scheme, self.block, shape)
 
     def effects(self, tile: Tile) -> Sequence[Value]:
         stores = tile.each(self._with_precomputed_maxima) if self.maxima else self._with_own_maxima(tile)

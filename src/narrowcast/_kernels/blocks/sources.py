@@ -1,11 +1,13 @@
 """Where the values that are quantized come from: an array, or a user's function."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowcast._codecs.conversion import to_float32
 from narrowcast._ir.values import Value, select
 from narrowcast._kernels.buffers import Buffer
+from narrowcast._kernels.elementwise.work import ElementwiseWork
 from narrowcast._kernels.operands import ValueType, as_format, read_values
 from narrowcast._kernels.steps import Step
 from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
@@ -49,19 +51,45 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class ArraySource(Source):
-    """The buffer "source"."""
-
     type: ValueType
+    name: str = "source"
+
+    @property
+    def buffer(self) -> Buffer:
+        return Buffer(self.name, self.type.bits)
 
     @property
     def buffers(self) -> tuple[str, ...]:
-        return ("source",)
+        return (self.name,)
 
     def read(self, step: Step) -> Value:
-        codes, format = read_values(step, Buffer("source", self.type.bits), self.type)
-        values = in_working_format(codes, format)
+        codes, format = read_values(step, self.buffer, self.type)
+        values = codes if self.format != FLOAT32 else to_float32(codes, format).raw
         # Lanes past the end have code 0, which is no zero in E8M0.
         return select(step.valid, values, 0) if format.min > 0 else values
 
     def prefetch(self, step: Step, columns: Value) -> list[Value]:
-        return step.prefetch(Buffer("source", self.type.bits), columns)
+        return step.prefetch(self.buffer, columns)
+
+
+@dataclass(frozen=True)
+class Gather(ElementwiseWork):
+    """Store a source's values in a dense buffer."""
+
+    source: Source
+    result: Buffer
+
+    @property
+    def walked(self) -> tuple[Buffer, ...]:
+        return Buffer("source", self.source.type.bits), self.result
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return *self.source.buffers, self.result.name
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        return self.source.numbers
+
+    def step_effects(self, step: Step) -> Sequence[Value]:
+        return [step.store(self.result, self.source.read(step))]

@@ -35,7 +35,7 @@ class SquaredNorms(Work):
 
     def effects(self, tile: Tile) -> Sequence[Value]:
         real = F64 if self.precision == FLOAT64 else F32
-        lanes = min(LANES, tile.tiling.lanes)
+        lanes = min(LANES, tile.origin.lanes)
 
         def read(step: Step, name: str, type: ValueType | Dequantize) -> Value:
             if isinstance(type, Dequantize):

@@ -1,7 +1,7 @@
 """Scales in the order of `swizzle_scales`: where each lies, and the zeros that pad them to whole tiles.
 
-A swizzled tile has 128 rows of 4 entries. It is stored as 32 *lines* of 16 entries, and line i holds the rows i, i + 32,
-i + 64 and i + 96.
+A swizzled tile has 128 rows of 4 entries. It is stored as 32 *lines* of 16 entries, and line i holds the rows i,
+i + 32, i + 64 and i + 96.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,12 @@ from narrowcast._ir import memory
 from narrowcast._ir.control import repeat, when
 from narrowcast._ir.types import U32, Type
 from narrowcast._ir.values import Value, constant, select
-from narrowcast._kernels.blocks.grid import BlockShape, blocks_along
+from narrowcast._kernels.blocks.grid import WHOLE, BlockShape, blocks_along
+from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.tiles import Tile
-from narrowcast._spec.parts import SWIZZLE_COLUMNS, SWIZZLE_ROWS
+from narrowcast._spec.numbers import ceiling_divide
+from narrowcast._spec.parts import SWIZZLE_COLUMNS, SWIZZLE_ROWS, swizzled_shape
+from narrowcast._spec.schemes import Scheme
 
 _LINES = 32
 _TILE_ENTRIES = SWIZZLE_ROWS * SWIZZLE_COLUMNS
@@ -25,6 +28,21 @@ class Padding(NamedTuple):
 
     rows: bool = False
     columns: bool = False
+
+
+def _grid(block: BlockShape, shape: Matrices) -> tuple[int, int]:
+    rows = 1 if block.rows == WHOLE else ceiling_divide(shape.rows, block.rows)
+    return rows, 1 if block.columns == WHOLE else ceiling_divide(shape.columns, block.columns)
+
+
+def padding_of(block: BlockShape, shape: Matrices) -> Padding:
+    rows, columns = _grid(block, shape)
+    return Padding(rows % SWIZZLE_ROWS != 0, columns % SWIZZLE_COLUMNS != 0)
+
+
+def swizzled_bytes(scheme: Scheme, block: BlockShape, shape: Matrices) -> int:
+    rows, columns = swizzled_shape(*_grid(block, shape))
+    return shape.batch * rows * columns * scheme.scale.bits // 8
 
 
 def swizzled_index(matrix: Value, row: Value, column: Value, rows: Value, columns: Value, further: int = 0) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from narrowcast._codecs.conversion import LANE_TYPES, codes_equal
 from narrowcast._ir.types import BOOL, F64, S32, U32, U64, Type, signed, unsigned
-from narrowcast._ir.values import Value, patterns, select
+from narrowcast._ir.values import Value, node, patterns, select
 from narrowcast._kernels.operands import ValueType
 from narrowcast._kernels.user.casts import Typed, convert, integer_range
 from narrowcast._spec.formats import FLOAT32, FLOAT64, Format, is_narrow
@@ -106,3 +106,24 @@ def extreme(left: Value, right: Value, least: bool) -> Value:
     wins = (left < right if least else right < left) | ~left.equals(left)
     tied = left.raw | right.raw if least else left.raw & right.raw
     return select(left.equals(right), tied, select(wins, left.raw, right.raw))
+
+
+def row_sum(lanes: Value) -> Value:
+    # Integers wrap alike whether they are signed or not.
+    summed = lanes if lanes.type.is_float else lanes.raw
+    return node("row_sum", summed.type, 1, (summed,))
+
+
+def row_maximum(lanes: Value) -> Value:
+    """As `extreme`. It is taken on unsigned integers that are in the order of the values, with NaN on top."""
+    bits, sign_bit = lanes.raw, 1 << (lanes.type.bits - 1)
+
+    def largest(ranks: Value) -> Value:
+        return node("row_maximum", ranks.type, 1, (ranks,))
+
+    if not lanes.type.is_float:
+        flipped = sign_bit if lanes.type.is_signed else 0
+        return largest(bits ^ flipped) ^ flipped
+    is_negative_number = (bits > sign_bit - 1) & lanes.equals(lanes)
+    rank = largest(select(is_negative_number, ~bits, bits | sign_bit))
+    return select(rank < sign_bit, ~rank, rank ^ sign_bit)

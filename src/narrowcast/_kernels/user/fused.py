@@ -1,95 +1,164 @@
-"""A user's function as work. It is traced once, on single lanes, and repeated here over each step's."""
+"""A user's function as work. Nodes are interned, so functions that trace alike share a kernel."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
+from narrowcast._codecs.rounding import Unrounded
 from narrowcast._ir import memory
 from narrowcast._ir.graph import in_order
-from narrowcast._ir.types import BOOL, U8, U32, unsigned
-from narrowcast._ir.values import Value, argument, broadcast, node
-from narrowcast._kernels.buffers import Buffer
+from narrowcast._ir.types import unsigned
+from narrowcast._ir.values import Value, select
+from narrowcast._kernels.blocks.grid import WHOLE
+from narrowcast._kernels.blocks.maxima import as_float32_bits, step_maxima
+from narrowcast._kernels.blocks.quantize import Quantize
+from narrowcast._kernels.buffers import Buffer, Matrices
 from narrowcast._kernels.elementwise.work import ElementwiseWork
-from narrowcast._kernels.operands import Scalar, ValueType, scalar_buffers, scalar_numbers, step_noise
 from narrowcast._kernels.steps import Step
-from narrowcast._kernels.user.casts import Typed
-
-NOISE = argument("noise", U32)
-"""Stands for an element's random bits."""
-
-
-def input_name(position: int) -> str:
-    return f"input{position}"
+from narrowcast._kernels.tiles import Tile
+from narrowcast._kernels.user.graphs import REDUCTIONS, ComputedSource, Input, Inputs, buffer_for
+from narrowcast._kernels.user.rows import row_maxima, row_sums
+from narrowcast._kernels.work import distinct
 
 
-def result_name(position: int) -> str:
-    return f"result{position}"
+class Output(NamedTuple):
+    buffer: Buffer
+    codes: Value
+    is_per_row: bool = False
 
 
-def _buffer(name: str, type: ValueType) -> Buffer:
-    return Buffer(name, 8 if type == BOOL else type.bits)
+def source_of(work: Quantize) -> ComputedSource:
+    assert isinstance(work.source, ComputedSource)
+    return work.source
 
 
-class Input(NamedTuple):
-    name: str
-    type: ValueType
-    place: str
-    """It is "elements" for an array of the launch's shape, "memory" for a 0-d array, or "number"."""
-
-    @property
-    def stand_in(self) -> Value:
-        return argument(self.name, unsigned(self.type.bits))
-
-    @property
-    def traced(self) -> Typed:
-        return Typed(self.stand_in > 0 if self.type == BOOL else self.stand_in, self.type, self.place == "number")
-
-    def read(self, step: Step) -> Value:
-        buffer = _buffer(self.name, self.type)
-        if self.place == "elements":
-            return step.load(buffer)
-        lane = self.stand_in.type
-        bits = memory.load_scalar(self.name, lane) if self.place == "memory" else memory.number(self.name, lane)
-        return bits & ((1 << buffer.bits) - 1)
+def reductions_in(roots: Sequence[Value]) -> list[Value]:
+    """Each after those that it needs."""
+    return [value for value in in_order(roots) if value.operation in REDUCTIONS]
 
 
 @dataclass(frozen=True)
 class Fused(ElementwiseWork):
-    """Nodes are interned, so functions that trace alike share a kernel."""
+    """It makes one pass along its tile for each reduction, and a last one that stores."""
 
-    inputs: tuple[Input, ...]
-    results: tuple[Typed, ...]
-    seed: Scalar | None
+    inputs: Inputs
+    outputs: tuple[Output, ...]
+    quantized: tuple[Quantize, ...] = ()
+    needed_later: tuple[Value, ...] = ()
+    """The values that other kernels quantize. This one stores their reductions, in the buffers of `kept_reductions`."""
 
     @property
-    def _result_buffers(self) -> list[Buffer]:
-        return [_buffer(result_name(position), result.type) for position, result in enumerate(self.results)]
+    def kept_reductions(self) -> dict[Value, Input]:
+        found = reductions_in(self.needed_later)
+        return {value: Input(f"reduced{place}", unsigned(value.type.bits), "rows") for place, value in enumerate(found)}
+
+    def keeping(self, quantized: Sequence[Quantize]) -> "Fused":
+        """The work with only these of its quantized results. Other kernels must make the rest."""
+        kept = [each.result for each in quantized]
+        left_out = [source_of(each).codes for each in self.quantized if each.result not in kept]
+        return replace(self, quantized=tuple(quantized), needed_later=(*self.needed_later, *left_out))
+
+    @property
+    def _all_outputs(self) -> list[Output]:
+        kept = self.kept_reductions.items()
+        return [*self.outputs, *(Output(buffer_for(name, type), value.raw, True) for value, (name, type, _) in kept)]
+
+    @property
+    def reductions(self) -> list[Value]:
+        codes = [output.codes for output in self._all_outputs] + [source_of(each).codes for each in self.quantized]
+        return reductions_in(codes)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._all_outputs or self.quantized)
+
+    @property
+    def spans_rows(self) -> bool:
+        """Whether a tile must be as long as a row."""
+        return bool(self.reductions) or any(each.block.columns == WHOLE for each in self.quantized)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not (self.quantized or self.reductions)
 
     @property
     def walked(self) -> tuple[Buffer, ...]:
-        read = [_buffer(name, type) for name, type, place in self.inputs if place == "elements"]
-        return *read, *sorted(self._result_buffers, key=lambda buffer: buffer.bits)
+        read = [buffer_for(name, type) for name, type, place in self.inputs.arguments if place == "elements"]
+        return *read, *sorted((output.buffer for output in self._all_outputs), key=lambda buffer: buffer.bits)
 
     @property
     def buffers(self) -> tuple[str, ...]:
-        read = (name for name, _, place in self.inputs if place != "number")
-        return *read, *(buffer.name for buffer in self._result_buffers), *scalar_buffers(self.seed)
+        written = [output.buffer.name for output in self._all_outputs]
+        return distinct(self.inputs.buffers, written, *(each.buffers for each in self.quantized))
 
     @property
     def numbers(self) -> tuple[str, ...]:
-        return *(name for name, _, place in self.inputs if place == "number"), *scalar_numbers(self.seed)
+        return distinct(self.inputs.numbers, *(each.numbers for each in self.quantized))
+
+    def walks(self, buffer: str) -> bool:
+        return any(walked.name == buffer for walked in self.walked)
+
+    def largest_offset(self, shape: Matrices) -> int:
+        return max((each.largest_offset(shape) for each in self.quantized), default=0)
+
+    def effects(self, tile: Tile) -> Sequence[Value]:
+        reduced: dict[Value, Value] = {}
+        for value in self.reductions:
+            read = partial(self._spread, value.operands[0], dict(reduced))
+            if value.operation == "row_sum":
+                reduced[value] = row_sums(tile, read, value.type)
+            else:
+                reduced[value] = memory.thread_group_maximum(
+                    row_maxima(tile, read, value.type), tile.tiling.thread_group
+                )
+        whole_rows = {each: _row_amax(tile, each, reduced) for each in self.quantized if each.block.columns == WHOLE}
+
+        def store(step: Step) -> list[Value]:
+            stores = self._store_outputs(step, reduced)
+            for each in self.quantized:
+                values = _values(step, each, reduced)
+                amax = whole_rows[each] if each in whole_rows else _block_amax(step, each, values)
+                stores += each.store_step(step, values, amax)
+            return stores
+
+        return [*tile.each(store), *(effect for each in self.quantized for effect in each.once_per_launch(tile))]
 
     def step_effects(self, step: Step) -> Sequence[Value]:
-        made = {each.stand_in: each.read(step) for each in self.inputs}
-        if (noise := step_noise(step, self.seed)) is not None:
-            made[NOISE] = noise
-        roots = [codes.convert(U8) if type == BOOL else codes for codes, type, _ in self.results]
-        for value in in_order(roots, made):
-            # What depends on scalars alone keeps its one lane, and so leaves the loop.
-            operands = broadcast(*(made[operand] for operand in value.operands)) if value.operands else ()
-            lanes = operands[0].lanes if operands else 1
-            made[value] = node(value.operation, value.type, lanes, operands, value.attribute)
-        return [
-            step.store(buffer, made[root].repeat(step.tiling.lanes // made[root].lanes))
-            for buffer, root in zip(self._result_buffers, roots, strict=True)
-        ]
+        return self._store_outputs(step, {})
+
+    def _spread(self, root: Value, reduced: Mapping[Value, Value], step: Step) -> Value:
+        (value,) = self.inputs.evaluate([root], step, reduced)
+        return value.repeat(step.lanes // value.lanes)
+
+    def _store_outputs(self, step: Step, reduced: Mapping[Value, Value]) -> list[Value]:
+        outputs, stores = self._all_outputs, []
+        values = self.inputs.evaluate([output.codes for output in outputs], step, reduced)
+        for (buffer, _, is_per_row), codes in zip(outputs, values, strict=True):
+            if is_per_row:
+                stores.append(step.store_per_row(buffer, codes.repeat(step.height // codes.lanes)))
+            else:
+                stores.append(step.store(buffer, codes.repeat(step.lanes // codes.lanes)))
+        return stores
+
+
+def _values(step: Step, work: Quantize, reduced: Mapping[Value, Value]) -> Value:
+    """An empty step's values may be anything, since it stores nothing. That spares a select for each lane."""
+    source = source_of(work)
+    return source.unmasked(step, reduced) if step.is_all_or_nothing else source.read(step, reduced)
+
+
+def _row_amax(tile: Tile, work: Quantize, reduced: Mapping[Value, Value]) -> Value:
+    format = work.source.format
+
+    def magnitudes(step: Step) -> Value:
+        return Unrounded.of(_values(step, work, reduced), format).magnitude
+
+    largest = as_float32_bits(row_maxima(tile, magnitudes, unsigned(format.bits)), format)
+    return memory.thread_group_maximum(largest, tile.tiling.thread_group)
+
+
+def _block_amax(step: Step, work: Quantize, values: Value) -> Value:
+    format, threads = work.source.format, work.block.columns // step.tiling.lanes
+    amax = step_maxima(step, Unrounded.of(values, format).magnitude, format, work.block)
+    return memory.thread_group_maximum(select(step.count > 0, amax, 0), threads) if threads > 1 else amax
