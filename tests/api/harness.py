@@ -21,6 +21,7 @@ import pytest
 
 import narrowcast as nc
 from tests import oracle
+from tests.api.layouts import Strided
 from tests.backends.cuda_model import modelled_cuda
 
 STOCHASTIC = oracle.Stochastic(0x9F3C_51D7_0B64_E2A5, 12345)
@@ -78,6 +79,10 @@ class Backend:
     def reinterpret(self, raw, dtype, shape):
         return raw.view(dtype).reshape(shape)
 
+    def restride(self, flat, shape, strides, start):
+        """A view of a flat array. `strides` and `start` count bytes."""
+        return np.ndarray(shape, flat.dtype, flat.view(np.uint8), start, strides)
+
     def get(self, array):
         assert type(array) is np.ndarray
         return array
@@ -97,33 +102,63 @@ class Backend:
         """An argument of the oracle as one of the library."""
         if isinstance(argument, np.ndarray):
             return self.put(argument)
+        if isinstance(argument, Strided):
+            view = argument.view
+            return self.restride(self.put(argument.buffer.view(view.dtype)), view.shape, view.strides, argument.start)
         if isinstance(argument, oracle.Stochastic):
             return nc.Stochastic(argument.seed, argument.offset)
         if isinstance(argument, oracle.Quantized):
-            data, scales, scheme, shape, tensor_scale = map(self.translate, argument)
-            return nc.Quantized(data, scales, scheme=scheme, shape=shape, tensor_scale=tensor_scale)
+            data, scales, scheme, shape, tensor_scale, swizzled = map(self.translate, argument)
+            return nc.Quantized(data, scales, scheme=scheme, shape=shape, tensor_scale=tensor_scale, swizzled=swizzled)
         return record(argument)
 
     def run(self, call, *arguments, **options):
-        """Call the library. The result stays on the device."""
+        """Make a call, given by its name, or run a kernel. The result stays on the device."""
+        function = call if callable(call) else getattr(nc, call)
         options = {name: self.translate(value) for name, value in options.items()}
-        return getattr(nc, call)(*map(self.translate, arguments), **options, **self.options)
+        return function(*map(self.translate, arguments), **options, **self.options)
 
     def run_into(self, out, call, *arguments, **options):
         """As `run`, with an `out` that is on the device already."""
-        options = {name: self.translate(value) for name, value in options.items()}
-        assert getattr(nc, call)(*map(self.translate, arguments), **options, **self.options, out=out) is out
+        function = call if callable(call) else getattr(nc, call)
+        assert self.run(partial(function, out=out), *arguments, **options) is out
+
+    def check_into_dirty_out(self, expected, call, *arguments, margin=256, **options):
+        """Assert that the call writes every byte of its `out`, and none of the `margin` bytes to either side."""
+        buffers = []
+
+        def dirty(result):
+            if isinstance(result, oracle.Quantized):
+                data, scales, scheme, shape, tensor_scale, swizzled = map(dirty, result)
+                fields = {"scheme": record(scheme), "shape": shape, "swizzled": swizzled}
+                return nc.Quantized(data, scales, tensor_scale=tensor_scale, **fields)
+            if type(result) is tuple:
+                return tuple(map(dirty, result))
+            if not isinstance(result, np.ndarray):
+                return result
+            inverted = (~result.view(f"u{result.itemsize}")).view(result.dtype)
+            out, buffer = self.put_in_buffer(np.asarray(inverted), margin, margin)
+            buffers.append(buffer)
+            return out
+
+        out = dirty(expected)
+        self.run_into(out, call, *arguments, **options)
+        assert_same(self.fetch(out), expected)
+        for buffer in map(self.get, buffers):
+            assert (buffer[:margin] == 0xA5).all() and (buffer[-margin:] == 0xA5).all()
 
     def call(self, call, *arguments, **options):
         """Call the library, and bring the result back in the oracle's form."""
         return self.fetch(self.run(call, *arguments, **options))
 
     def fetch(self, result):
+        if isinstance(result, tuple):
+            return tuple(map(self.fetch, result))
         if not isinstance(result, nc.Quantized):
             return self.get(result)
         tensor_scale = None if result.tensor_scale is None else self.get(result.tensor_scale)
-        scheme = result.scheme
-        return oracle.Quantized(self.get(result.data), self.get(result.scales), scheme, result.shape, tensor_scale)
+        data, scales = self.get(result.data), self.get(result.scales)
+        return oracle.Quantized(data, scales, result.scheme, result.shape, tensor_scale, result.swizzled)
 
     def check(self, call, *arguments, **options):
         """Assert that the call returns what the oracle's does, or refuses the same element. Returns the result."""
@@ -138,7 +173,7 @@ class Backend:
             return caught.value
         self.require((expected.scales if call == "quantize" else expected).dtype)
         actual = self.call(call, *arguments, **options)
-        assert_same(actual, expected, arguments[0])
+        assert_same(actual, expected, dense(arguments[0]))
         return actual
 
 
@@ -209,6 +244,14 @@ class Torch(Backend):
             return self.torch.empty(shape, dtype=dtype, device=self.device)
         return raw.view(dtype).reshape(shape)
 
+    def restride(self, flat, shape, strides, start):
+        if min(strides) < 0:  # torch has no negative strides, so the same values lie forwards
+            last = sum((length - 1) * min(stride, 0) for length, stride in zip(shape, strides, strict=True))
+            words = flat.view(getattr(self.torch, f"int{8 * flat.itemsize}"))
+            forwards = self.restride(words, shape, list(map(abs, strides)), start + last)
+            return forwards.flip([axis for axis, stride in enumerate(strides) if stride < 0]).view(flat.dtype)
+        return flat.as_strided(shape, [stride // flat.itemsize for stride in strides], start // flat.itemsize)
+
     def get(self, array):
         assert isinstance(array, self.torch.Tensor) and array.device.type == self.device
         name = str(array.dtype).removeprefix("torch.")
@@ -235,6 +278,9 @@ class CuPy(Backend):
 
     def reinterpret(self, raw, dtype, shape):
         return raw.view(dtype).reshape(shape) if raw.size else self.cupy.empty(shape, dtype)
+
+    def restride(self, flat, shape, strides, start):
+        return self.cupy.ndarray(shape, flat.dtype, flat.data + start, strides)
 
     def get(self, array):
         assert isinstance(array, self.cupy.ndarray)
@@ -321,6 +367,13 @@ def allowed(format, overflow=None, packing=None, **_):
     return (overflow != "nonfinite" or format.has_nan) and (packing != "interleaved" or format.bits == 4)
 
 
+def dense(argument):
+    """An argument as the oracle takes it: each `Strided` becomes a contiguous array."""
+    if isinstance(argument, oracle.Quantized):
+        return oracle.Quantized(*map(dense, argument))
+    return argument.view.copy() if isinstance(argument, Strided) else argument
+
+
 def _fingerprint(argument):
     if isinstance(argument, np.ndarray):
         return argument.dtype, argument.shape, hashlib.sha1(argument.tobytes()).digest()
@@ -332,6 +385,7 @@ _recent = {}
 
 def expect(call, *arguments, **options):
     """The oracle's answer. The last few are kept."""
+    arguments = tuple(map(dense, arguments))
     key = _fingerprint((call, *arguments, *options.items()))
     if key not in _recent:
         if len(_recent) == 8:
@@ -341,11 +395,16 @@ def expect(call, *arguments, **options):
 
 
 def assert_same(actual, expected, inputs=None):
-    """As the oracle's, for a Quantized too."""
+    """As the oracle's, for a Quantized and a tuple of results too."""
+    if type(expected) is tuple:
+        assert type(actual) is tuple
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_same(got, wanted, inputs)
+        return
     if not isinstance(expected, oracle.Quantized):
         oracle.assert_same(actual, expected, inputs)
         return
-    assert actual.shape == expected.shape
+    assert (actual.shape, actual.swizzled) == (expected.shape, expected.swizzled)
     assert actual.scheme == record(oracle.get_scheme(expected.scheme))
     if expected.tensor_scale is None:
         assert actual.tensor_scale is None

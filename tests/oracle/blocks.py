@@ -41,6 +41,7 @@ class Quantized(NamedTuple):
     scheme: Scheme | str
     shape: tuple
     tensor_scale: np.ndarray | None = None
+    swizzled: bool = False
 
 
 SCHEMES = {
@@ -149,10 +150,10 @@ def _tensor_scale(x, scheme):
 
 
 @np.errstate(all="ignore")
-def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None):
+def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None, axis=-1, swizzled=False):
     record = get_scheme(scheme)
     assert rule is None or rule in record.rules
-    x = values(x).astype(np.float32)
+    x = values(np.swapaxes(x, axis, -1).copy()).astype(np.float32)
     outer = np.float32(1)
     if record.two_level:
         outer = _tensor_scale(x, record) if tensor_scale is None else np.float32(tensor_scale)
@@ -173,23 +174,39 @@ def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None):
     codes = encode(x / tiling.spread(chosen.astype(np.float32) * outer), record.element, rounding=rounding)
     data = pack(np.where(tiling.spread(bad), np.uint8(0), codes), record.element.bits)
     scales = store(np.where(bad, np.nan, chosen), record.scale).reshape(tiling.scales_shape)
-    return Quantized(data, scales, scheme, x.shape, np.asarray(outer) if record.two_level else None)
+    scales = swizzle_scales(scales) if swizzled else scales
+    return Quantized(data, scales, scheme, x.shape, np.asarray(outer) if record.two_level else None, swizzled)
+
+
+def fake_quantize(x, scheme, *, axis=-1, **options):
+    q = quantize(x, scheme, axis=axis, **options)
+    return np.swapaxes(dequantize(q, dtype=x.dtype.name), axis, -1).copy()
 
 
 @np.errstate(all="ignore")
 def dequantize(q, *, dtype="float32"):
     scheme = get_scheme(q.scheme)
-    scales = np.asarray(values(q.scales) if scheme.scale.is_wide else scheme.scale.table[q.scales], np.float32)
+    tiling = Tiling(scheme, q.shape)
+    scales = q.scales[_swizzled_places(tiling.scales_shape)[0]] if q.swizzled else q.scales
+    scales = np.asarray(values(scales) if scheme.scale.is_wide else scheme.scale.table[scales], np.float32)
     if scheme.two_level:
         scales = np.asarray(scales * np.float32(q.tensor_scale))
     stored = scheme.element.table[unpack(q.data, scheme.element.bits, count=q.shape[-1])]
-    return scaled_and_saturated(stored, Tiling(scheme, q.shape).spread(scales), get_format(dtype))
+    return scaled_and_saturated(stored, tiling.spread(scales), get_format(dtype))
+
+
+def _swizzled_places(shape):
+    """Where each scale goes in a flat run of 128 by 4 tiles, and the length of that run."""
+    *batch, rows, columns = (1, *shape)
+    matrices, down, across = math.prod(batch), -(-rows // 128), -(-columns // 4)
+    matrix, row, column = np.indices((matrices, rows, columns))
+    tile = (matrix * down + row // 128) * across + column // 4
+    places = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    return places.reshape(shape), matrices * down * across * 512
 
 
 def swizzle_scales(scales):
-    """A matrix of scales as a flat run of 128 by 4 tiles."""
-    down, across = -(-scales.shape[0] // 128), -(-scales.shape[1] // 4)
-    row, column = np.indices(scales.shape)
-    flat = np.zeros(down * across * 512, scales.dtype)
-    flat[(row // 128 * across + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = scales
+    places, length = _swizzled_places(scales.shape)
+    flat = np.zeros(length, scales.dtype)
+    flat[places] = scales
     return flat
