@@ -67,7 +67,7 @@ class _Shortcut(ElementwiseWork):
 
 def by_shortcut(dividends, divisors):
     result = Result(NUMPY, dividends.shape, dividends.dtype)
-    plan = ElementPlan(_Shortcut(), dividends.shape, result, None)
+    plan = ElementPlan(_Shortcut(), {}, dividends.shape, result, None)
     return plan.execute({"dividends": dividends, "divisors": divisors}, None, None)
 
 

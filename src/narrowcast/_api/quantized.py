@@ -116,7 +116,7 @@ def _check_and_fill(
     """`given` has None for a part that is absent, and may have a number for the tensor scale."""
     if is_compiling() or _is_watched(given["data"]):
         scheme, shape, arrays = _hooks.torch_routing().traced_parts(scheme, shape, given, swizzled)
-        _fill(q, scheme, shape, arrays, swizzled)  # type: ignore[arg-type]
+        _fill(q, scheme, shape, arrays, swizzled)
         return
     scheme, shape = get_scheme(scheme), checked_shape(shape)
     for name in ("data", "scales"):

@@ -135,7 +135,7 @@ class Schedule(Preferences):
     def _transposing(
         self, work: Work, arrays: Arrays, result_bits: int, block: BlockShape = ONE_BLOCK
     ) -> Transposing | None:
-        """None unless the work walks a transposed view. A step's rows all lie in one matrix, and in one row of blocks."""
+        """None unless the work walks a transposed view. A step's rows lie in one matrix and one row of blocks."""
         views = [view for name, view in arrays.views.items() if view.is_transposed and work.walks(name)]
         if not views or self.copies_arrays:
             return None

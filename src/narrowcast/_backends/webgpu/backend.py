@@ -47,7 +47,8 @@ def _device() -> Any:
 
 def _elements_at(address: int, array: Any, view: View | None) -> np.ndarray[Any, Any]:
     """An array of any library on the host, as a NumPy array of the same memory."""
-    memory = np.frombuffer((ctypes.c_char * (view.extent if view else array.nbytes)).from_address(address), np.uint8)
+    size = view.extent if view else array.nbytes
+    memory = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
     if view is None or view.is_one_row:
         return memory
     return np.ndarray(view.shape, f"u{view.itemsize}", memory, strides=view.strides)

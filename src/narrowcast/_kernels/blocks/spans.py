@@ -69,7 +69,9 @@ class RowSpan:
     def load(self, buffer: str, type: Type, swizzled: bool) -> Value:
         stretches = self._stretches(buffer, type.bits // 8, swizzled)
         regular = self._tiling.regular
-        return concatenate([memory.load(buffer, type, lanes, *place, regular) for _, lanes, *place in stretches])
+        return concatenate(
+            [memory.load(buffer, type, lanes, offset, size, regular) for _, lanes, offset, size in stretches]
+        )
 
     def store(self, buffer: str, value: Value, wanted: Value, swizzled: bool) -> Value:
         return together(

@@ -91,7 +91,8 @@ class Inputs(NamedTuple):
             if value in arguments:
                 made[value] = arguments[value].read(step)
             elif value is NOISE:
-                assert step and (noise := step_noise(step, self.seed)) is not None
+                noise = step and step_noise(step, self.seed)
+                assert noise is not None
                 made[value] = noise
             else:
                 # What depends on scalars alone keeps its one lane, and so leaves the loop.

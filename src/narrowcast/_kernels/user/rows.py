@@ -22,12 +22,15 @@ def _reduced_step(step: Step, values: Value, reduce: Callable[[Value, int], Valu
 def row_maxima(tile: Tile, read: _Read, type: Type) -> Value:
     """Of unsigned integers."""
     tiling = tile.tiling
-    if tiling.unrolled:
-        lanes, reduce = tiling.step_rows, lambda step: _reduced_step(step, read(step), group_maximum, 0)
-    else:
-        # In a loop each lane keeps its own maximum, and they meet once, at the end.
-        lanes, reduce = tiling.step_rows * tiling.lanes, lambda step: select(step.valid, read(step), 0)
-    (largest,) = tile.fold([constant(0, type, lanes)], lambda step, largest: [largest.maximum(reduce(step))])
+    # In a loop each lane keeps its own maximum, and they meet once, at the end.
+    lanes = tiling.step_rows * (1 if tiling.unrolled else tiling.lanes)
+
+    def update(step: Step, largest: Value) -> list[Value]:
+        if tiling.unrolled:
+            return [largest.maximum(_reduced_step(step, read(step), group_maximum, 0))]
+        return [largest.maximum(select(step.valid, read(step), 0))]
+
+    (largest,) = tile.fold([constant(0, type, lanes)], update)
     return group_maximum(largest, lanes // tiling.step_rows)
 
 
