@@ -30,17 +30,24 @@ def _sample(kind):
     return normal * np.float32(2.0**-128) if kind == "subnormal" else normal
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=4)
 def _flat(device, size, dtype, kind):
     sample = nc.cast(_sample(kind), dtype)
     if device == "cpu":
         return np.resize(sample, size)
-    return as_torch(sample).to(device).repeat(-(-size // len(sample)))[:size]
+    return as_torch(sample[:size]).to(device).repeat(-(-size // len(sample)))[:size]
 
 
 def values(bench, shape, dtype, kind="normal"):
     """A NumPy array on the host, or a torch tensor on the GPU."""
-    return _flat(bench.device, math.prod(shape), nc.get_format(dtype).name, kind).reshape(shape)
+    size = math.prod(shape)
+    # Rounded up to a power of two, so that arrays of about one size share their memory.
+    flat = _flat(bench.device, 2 ** (size - 1).bit_length(), nc.get_format(dtype).name, kind)
+    return flat[:size].reshape(shape)
+
+
+def large(bench, dtype="bf16", kind="normal", width=WIDTH):
+    return values(bench, (bench.size // width, width), dtype, kind)
 
 
 def numpy_dtype(name):

@@ -1,13 +1,15 @@
-"""narrowcast's calls, and two that show a machine's limits, each with the bytes that it has to read and write."""
+"""narrowcast's calls, and some that show a machine's limits, each with the bytes that it has to read and write."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 import narrowcast as nc
-from benchmarks.data import TENSOR_SCALE, typed
+from benchmarks.data import TENSOR_SCALE, as_torch, typed
 
 
 class Operation(NamedTuple):
@@ -15,10 +17,15 @@ class Operation(NamedTuple):
     moved: int
 
 
-def _elementwise(function, source, *arguments, fresh=False, **options):
+def _bytes_of(result):
+    return result.data.nbytes + result.scales.nbytes if isinstance(result, nc.Quantized) else result.nbytes
+
+
+def operation(function, source, *arguments, fresh=False, **options):
+    """The call writes into `out`, unless it is to allocate a `fresh` result."""
     out = function(source, *arguments, **options)
     options = options if fresh else {**options, "out": out}
-    return Operation(lambda: function(source, *arguments, **options), source.nbytes + out.nbytes)
+    return Operation(partial(function, source, *arguments, **options), _bytes_of(source) + _bytes_of(out))
 
 
 def _in_parts(function, array, threads):
@@ -34,43 +41,49 @@ def fault(x, threads):
     return Operation(lambda: _in_parts(lambda part: part[::512].fill(1), np.empty_like(x), threads), x.nbytes)
 
 
+def torch_copy(view):
+    tensor = as_torch(view)
+    out = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return Operation(partial(out.copy_, tensor), 2 * tensor.nbytes)
+
+
 def packing_of(format):
     return "lsb" if nc.get_format(format).bits < 8 else None
 
 
 def encode(x, format, **options):
-    return _elementwise(nc.encode, x, format, **{"packing": packing_of(format), **options})
+    return operation(nc.encode, x, format, **{"packing": packing_of(format), **options})
 
 
 def decode(x, format, **options):
     packing = options.setdefault("packing", packing_of(format))
     codes = nc.encode(x, format, packing=packing)
-    return _elementwise(nc.decode, codes, format, dtype=x.dtype, count=x.shape[-1], **options)
+    return operation(nc.decode, codes, format, dtype=x.dtype, count=x.shape[-1], **options)
 
 
 def cast(x, dtype, **options):
-    return _elementwise(nc.cast, x, dtype, **options)
+    return operation(nc.cast, x, dtype, **options)
 
 
 def round_trip(x, format, **options):
-    return _elementwise(nc.round, x, format, **options)
+    return operation(nc.round, x, format, **options)
 
 
 def int4_to_float8(x):
     words = nc.encode(x, "int4", packing="interleaved", scale=0.25)
-    return _elementwise(nc.transcode, words, "int4", "e4m3fnuz", source_packing="interleaved", source_scale=1 / 16)
+    return operation(nc.transcode, words, "int4", "e4m3fnuz", source_packing="interleaved", source_scale=1 / 16)
 
 
 def transcode(x, source, target):
-    return _elementwise(nc.transcode, nc.encode(x, source), source, target)
+    return operation(nc.transcode, nc.encode(x, source), source, target)
 
 
 def pack(x, bits):
-    return _elementwise(nc.pack, nc.encode(x, "e4m3"), bits)
+    return operation(nc.pack, nc.encode(x, "e4m3"), bits)
 
 
 def unpack(x, bits):
-    return _elementwise(nc.unpack, nc.pack(nc.encode(x, "e4m3"), bits), bits)
+    return operation(nc.unpack, nc.pack(nc.encode(x, "e4m3"), bits), bits)
 
 
 def codes_equal(x):
@@ -78,33 +91,21 @@ def codes_equal(x):
     return Operation(lambda: nc.codes_equal(a, b, "e4m3"), 3 * a.nbytes)
 
 
-def _given_scale(scheme):
+def given_scale(scheme):
     return {"tensor_scale": TENSOR_SCALE} if nc.get_scheme(scheme).two_level else {}
 
 
 def quantize(x, scheme, **options):
-    """A two-level scheme is given its tensor scale. `quantize` has no `out`, so the result is always fresh memory."""
-    options = {**_given_scale(scheme), **options}
-    q = nc.quantize(x, scheme, **options)
-    return Operation(lambda: nc.quantize(x, scheme, **options), x.nbytes + q.data.nbytes + q.scales.nbytes)
+    """A two-level scheme is given its tensor scale, unless `tensor_scale` is None."""
+    return operation(nc.quantize, x, scheme, **given_scale(scheme) | options)
 
 
-def quantize_and_swizzle(x, scheme):
-    def call():
-        q = nc.quantize(x, scheme)
-        return q.data, nc.swizzle_scales(q.scales)
-
-    return Operation(call, x.nbytes + sum(part.nbytes for part in call()))
+def fake_quantize(x, scheme, **options):
+    return operation(nc.fake_quantize, x, scheme, **given_scale(scheme), **options)
 
 
-def fake_quantize(x, scheme):
-    return Operation(lambda: nc.fake_quantize(x, scheme, **_given_scale(scheme)), 2 * x.nbytes)
-
-
-def dequantize(x, scheme, fresh=False):
-    q = nc.quantize(x, scheme)
-    options = {} if fresh else {"out": nc.dequantize(q, dtype=x.dtype)}
-    return Operation(lambda: nc.dequantize(q, dtype=x.dtype, **options), x.nbytes + q.data.nbytes + q.scales.nbytes)
+def dequantize(x, scheme, swizzled=False, **options):
+    return operation(nc.dequantize, nc.quantize(x, scheme, swizzled=swizzled), dtype=x.dtype, **options)
 
 
 def fused_kernel(x):

@@ -6,6 +6,8 @@ import logging
 from functools import partial
 
 import torch
+import torch._dynamo
+import torch._inductor.config
 
 import narrowcast as nc
 from benchmarks.data import TENSOR_SCALE, as_torch, numpy_dtype
@@ -16,14 +18,21 @@ _COMPRESSED_TENSORS = {"mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16"}
 
 # It logs pages of its own graph for each function that it cannot compile.
 logging.getLogger("torch._inductor.scheduler").disabled = True
+# One function is compiled for many shapes. Past this limit, torch would run it eagerly under the name of compiled.
+torch._dynamo.config.recompile_limit = 256
+# Otherwise each of our processes starts a pool of its own, which is still busy while the next row is timed.
+torch._inductor.config.compile_threads = 1
+
+
+def is_installed(package):
+    return importlib.util.find_spec(package) is not None
 
 
 def _optional(module):
-    return importlib.import_module(module) if importlib.util.find_spec(module.partition(".")[0]) else None
+    return importlib.import_module(module) if is_installed(module.partition(".")[0]) else None
 
 
 def _eager_and_compiled(name, function, *arguments):
-    torch._dynamo.reset()
     compiled = torch.compile(function, dynamic=False)
     return {name: partial(function, *arguments), f"{name} compiled": partial(compiled, *arguments)}
 
@@ -105,11 +114,7 @@ def quantizers(x, scheme):
         calls |= _eager_and_compiled("torchao", quantize, tensor)
     if scheme in _COMPRESSED_TENSORS and _optional("compressed_tensors"):
         calls["compressed-tensors"] = partial(_compressed_tensors, tensor, scheme, 1 / tensor_scale)
-    if scheme == "nvfp4" and (kitchen := _comfy_kitchen(tensor)):
-        calls["comfy-kitchen"] = partial(kitchen.quantize_nvfp4, tensor, tensor_scale)
-    if scheme == "mxfp8" and (kitchen := _comfy_kitchen(tensor)):
-        calls["comfy-kitchen"] = lambda: kitchen.quantize_mxfp8(tensor.contiguous())
-    return calls
+    return calls | comfy_kitchen_quantizers(x, scheme)
 
 
 def nvfp4_quantizers_that_find_the_scale(x):
@@ -122,19 +127,37 @@ def nvfp4_quantizers_that_find_the_scale(x):
     return calls
 
 
-def swizzling_mxfp8_quantizers(x):
+def comfy_kitchen_quantizers(x, scheme):
+    """NVFP4 is given its tensor scale."""
+    tensor = as_torch(x)
+    if scheme not in ("mxfp8", "nvfp4") or not (kitchen := _comfy_kitchen(tensor)):
+        return {}
+    if scheme == "mxfp8":
+        return {"comfy-kitchen": lambda: kitchen.quantize_mxfp8(tensor.contiguous())}
+    tensor_scale = torch.tensor([TENSOR_SCALE], device=tensor.device)
+    return {"comfy-kitchen": partial(kitchen.quantize_nvfp4, tensor, tensor_scale)}
+
+
+def comfy_kitchen_dequantizers(x, scheme):
+    tensor = as_torch(x)
+    if scheme != "nvfp4" or not (kitchen := _comfy_kitchen(tensor)):
+        return {}
+    tensor_scale = torch.tensor([TENSOR_SCALE], device=tensor.device)
+    codes, scales = kitchen.quantize_nvfp4(tensor, tensor_scale)
+    return {"comfy-kitchen": partial(kitchen.dequantize_nvfp4, codes, tensor_scale, scales)}
+
+
+def swizzling_quantizers(x, scheme):
     tensor, calls = as_torch(x), {}
     if utilities := _optional("torchao.prototype.mx_formats.utils"):
-        quantize, _ = _torchao("mxfp8", tensor)
+        quantize, _ = _torchao(scheme, tensor)
 
         def quantize_and_swizzle(x):
             scales, codes = quantize(x)
-            return utilities.to_blocked(scales), codes
+            return utilities.to_blocked(scales.view(torch.uint8)), codes
 
         calls |= _eager_and_compiled("torchao", quantize_and_swizzle, tensor)
-    if kitchen := _comfy_kitchen(tensor):
-        calls["comfy-kitchen"] = partial(kitchen.quantize_mxfp8, tensor)
-    return calls
+    return calls | comfy_kitchen_quantizers(x, scheme)
 
 
 def dequantizers(x, scheme):
@@ -142,8 +165,27 @@ def dequantizers(x, scheme):
     if _optional("torchao"):
         quantize, dequantize = _torchao(scheme, tensor)
         calls |= _eager_and_compiled("torchao", dequantize, *quantize(tensor))
-    if scheme == "nvfp4" and (kitchen := _comfy_kitchen(tensor)):
-        tensor_scale = torch.tensor([TENSOR_SCALE], device=tensor.device)
-        codes, scales = kitchen.quantize_nvfp4(tensor, tensor_scale)
-        calls["comfy-kitchen"] = partial(kitchen.dequantize_nvfp4, codes, tensor_scale, scales)
-    return calls
+    return calls | comfy_kitchen_dequantizers(x, scheme)
+
+
+def rms_norm(x, weight):
+    values = x.float()
+    return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + 1e-6) * weight
+
+
+def silu_gate(gate, up):
+    return torch.nn.functional.silu(gate.float()) * up.float()
+
+
+def _to_fp8(values, length):
+    blocks = values.view(len(values), -1, length)
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+    return scales, (blocks / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def compiled_with_quantize(function, scheme, *arrays):
+    """`function` and then a quantizer, compiled together. FP8 is plain torch, and the other schemes are torchao's."""
+    tensors = list(map(as_torch, arrays))
+    lengths = {"fp8_channel": tensors[0].shape[-1], "fp8_group": 128}
+    quantize = partial(_to_fp8, length=lengths[scheme]) if scheme in lengths else _torchao(scheme, tensors[0])[0]
+    return partial(torch.compile(lambda a, b: quantize(function(a, b)), dynamic=False), *tensors)

@@ -7,7 +7,7 @@ def is_missed(row):
 
 
 def figure(row, key="value"):
-    return format(row[key], ".0%" if row["suite"] == "shares" else ".3g")
+    return format(row[key], ".0%" if row["suite"] in ("shares", "views", "fused") else ".3g")
 
 
 def target(row):

@@ -1,6 +1,5 @@
 """What a call costs when there is almost nothing to convert."""
 
-import time
 from functools import partial
 
 import torch
@@ -9,16 +8,7 @@ import narrowcast as nc
 from benchmarks import operations
 from benchmarks.data import numpy_dtype, values
 
-SIZE, CALLS, ROUNDS = 4096, 100, 100
-
-
-def _seconds(bench, call):
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    if bench.is_gpu:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / CALLS
+SIZE, ROUNDS = 4096, 100
 
 
 def _ratio(bench, library, source, target, most):
@@ -29,21 +19,14 @@ def _ratio(bench, library, source, target, most):
     else:
         x, dtype = nc.cast(x, source), getattr(torch, name)
         theirs = partial(x.to, dtype)
-    # In turns, so that both meet the same disturbances.
-    rounds = [[_seconds(bench, call) for call in (partial(nc.cast, x, dtype), theirs)] for _ in range(ROUNDS)]
-    seconds, peer_seconds = map(min, zip(*rounds, strict=True))
+    seconds, peer_seconds = bench.seconds_in_turns([partial(nc.cast, x, dtype), theirs], ROUNDS)
     return {"value": seconds / peer_seconds, "most": most, "seconds": seconds, "peer_seconds": peer_seconds}
 
 
 def _in_a_graph(bench, make):
     """A call's time when it is replayed in a CUDA graph, over its time from Python."""
     call = make(values(bench, (64, SIZE), "bf16")).call
-    from_python = bench.seconds(call)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(CALLS):
-            call()
-    seconds = bench.seconds(graph.replay) / CALLS
+    from_python, seconds = bench.seconds(call), bench.device_seconds(call)
     return {"value": seconds / from_python, "seconds": seconds, "ordinary_seconds": from_python}
 
 
@@ -57,7 +40,7 @@ def small_calls(bench):
     if bench.is_gpu:
         makers = {
             "bf16 to e4m3": partial(operations.cast, dtype="e4m3", fresh=True),
-            "quantize mxfp8, swizzled": partial(operations.quantize_and_swizzle, scheme="mxfp8"),
+            "quantize mxfp8, swizzled": partial(operations.quantize, scheme="mxfp8", swizzled=True, fresh=True),
         }
         for name, make in makers.items():
             yield f"in a graph: {name}, 64 x 4096", partial(_in_a_graph, bench, make)
