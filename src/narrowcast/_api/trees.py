@@ -14,8 +14,8 @@ from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme, get_scheme
 from narrowcast._spec.serialization import read_scheme, spell_scheme
 
-Context = tuple[str, int]
-"""The scheme, and how many values of padding end each row."""
+Context = tuple[str, int] | tuple[str, int, bool]
+"""The scheme, how many values of padding end each row, and `swizzled` if it is set: saved programs have no False."""
 
 
 def _padded_shape(data: Any, scheme: Scheme) -> Shape:
@@ -25,17 +25,15 @@ def _padded_shape(data: Any, scheme: Scheme) -> Shape:
 
 
 def flatten(q: Quantized) -> tuple[list[Array], Context]:
-    return [getattr(q, part.name) for part in parts_of(q.scheme)], (
-        spell_scheme(q.scheme),
-        index(_padded_shape(q.data, q.scheme)[-1] - q.shape[-1]),
-    )
+    context = spell_scheme(q.scheme), index(_padded_shape(q.data, q.scheme)[-1] - q.shape[-1])
+    return [getattr(q, part.name) for part in parts_of(q.scheme)], (*context, True) if q.swizzled else context
 
 
 def unflatten(leaves: Iterable[Array], context: Context) -> Quantized:
     scheme = get_scheme(read_scheme(context[0]))
     arrays = {part.name: leaf for part, leaf in zip(parts_of(scheme), leaves, strict=True)}
     *leading, columns = _padded_shape(arrays["data"], scheme)
-    return unchecked_quantized(scheme, (*leading, columns - context[1]), arrays)
+    return unchecked_quantized(scheme, (*leading, columns - context[1]), arrays, swizzled=len(context) > 2)
 
 
 def _register_with_jax() -> None:

@@ -2,10 +2,10 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from narrowcast import _hooks
 from narrowcast._api.arguments import adopt_beside
 from narrowcast._api.dispatch import is_compiling, is_watched
 from narrowcast._api.inputs import ArrayType
@@ -53,11 +53,6 @@ class KernelFunction:
         first = next(filter(is_array, given), None)
         if first is None:
             raise TypeError("a kernel needs at least one NumPy, torch, CuPy or JAX array among its arguments")
-        if (watched := is_watched[type(first)]) and watched(first.detach()):
-            # torch would record the allocation of the result, and miss the launch.
-            raise TypeError(
-                "a kernel takes plain tensors, and torch cannot export, trace or transform it: call it outside"
-            )
         library, adopted, first_strides = adopt_view(first)
         operands: dict[str, Any] = {}
         described: list[Any] = []
@@ -82,10 +77,16 @@ class KernelFunction:
         return _plan(self._function, library, tuple(described), tuple(keywords), backend), operands
 
     def __call__(self, /, *arguments: Any, out: Array = None, backend: str | None = None, **keywords: Any) -> Array:
-        if is_compiling():
-            return sys.modules["torch.compiler"].disable(self.__call__)(
-                *arguments, out=out, backend=backend, **keywords
-            )
+        if is_compiling() or _is_traced_by_torch((*arguments, *keywords.values())):
+            return _hooks.torch_routing().route_kernel(self, arguments, keywords, out, backend)
+        return self._direct(arguments, keywords, out, backend)
+
+    def _register_with_torch(self, described: Any, keywords: tuple[str, ...]) -> Any:
+        """A method, because `torch.compile` can hand a real object to untraced code only as `self`."""
+        return _hooks.torch_routing().register_kernel(self._function, described, keywords)
+
+    def _direct(self, arguments: tuple[Any, ...], keywords: dict[str, Any], out: Any, backend: str | None) -> Any:
+        """Does the call's work, unseen by torch. The operator calls this too."""
         given = [*arguments, *keywords.values()]
         if Traced in map(type, given):
             if out is not None or backend is not None:
@@ -127,6 +128,13 @@ class KernelFunction:
         """The LLVM IR, CUDA or WGSL of each kernel that these arguments would run."""
         chosen, kernels = self._lowered(arguments, keywords, backend)
         return "\n".join(map(chosen.source, kernels))
+
+
+def _is_traced_by_torch(given: tuple[Any, ...]) -> bool:
+    first: Any = next(filter(is_array, given), None)
+    watched = is_watched[type(first)]
+    # A kernel records no gradient, so a tensor that only asks for one need not be seen.
+    return watched is not None and watched(first) and watched(first.detach())
 
 
 def _take_outs(plan: KernelPlan, out: Any, operands: dict[str, Any], inputs: list[Any]) -> None:

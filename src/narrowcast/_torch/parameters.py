@@ -12,8 +12,16 @@ from narrowcast._api.scalars import SCALE_RANGES
 from narrowcast._spec.formats import FormatLike, get_format
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.rounding import Rounding, Stochastic
-from narrowcast._spec.schemes import Scheme, get_scheme
+from narrowcast._spec.schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._spec.serialization import read_format, read_scheme, spell_format, spell_scheme
+
+# `torch.compile` will not read a mapping proxy once the traced code has changed any dict.
+_SCHEMES = dict(SCHEMES)
+
+
+def find_scheme(scheme: Scheme | str) -> Scheme:
+    """As `get_scheme`, in code that `torch.compile` reads."""
+    return _SCHEMES[scheme.lower()] if isinstance(scheme, str) and scheme.lower() in _SCHEMES else get_scheme(scheme)
 
 
 class ParameterType(NamedTuple):
@@ -47,19 +55,20 @@ def _lower_scale(scale: Any) -> tuple[Any, Any]:
     return None, None if scale is None else float(scale)
 
 
-def _signed(number: int) -> int:
+def signed(number: int) -> int:
+    """A uint64 as the int64 of the same bits, since a schema has only those."""
     return number - 2**63 - 2**63 if number > 2**63 - 1 else number
 
 
-def _lower_rounding(rounding: Any) -> tuple[Any, ...]:
+def lower_rounding(rounding: Any) -> tuple[Any, ...]:
     if not isinstance(rounding, Stochastic):
         return rounding, None, None, 0
     if isinstance(rounding.seed, torch.Tensor):
-        return None, rounding.seed, None, _signed(int(rounding.offset))
-    return None, None, _signed(int(rounding.seed)), _signed(int(rounding.offset))
+        return None, rounding.seed, None, signed(int(rounding.offset))
+    return None, None, signed(int(rounding.seed)), signed(int(rounding.offset))
 
 
-def _lift_rounding(rounding: str | None, seed: Any, seed_number: Any, offset: Any) -> Any:
+def lift_rounding(rounding: str | None, seed: Any, seed_number: Any, offset: Any) -> Any:
     if seed is None and seed_number is None:
         return rounding
     # A symbol's value makes no difference to a shape, and to look at it would fix it.
@@ -105,8 +114,8 @@ PARAMETER_TYPES: dict[Any, ParameterType] = {
     Scheme | str: ParameterType("str {name}", _lower_scheme, _read_scheme),
     Rounding: ParameterType(
         "str? rounding=None, Tensor? seed=None, SymInt? seed_number=None, SymInt offset=0",
-        _lower_rounding,
-        _lift_rounding,
+        lower_rounding,
+        lift_rounding,
     ),
     Quantized: ParameterType("Tensor[] parts, str scheme, SymInt[] shape", _lower_quantized, _lift_quantized),
 }
