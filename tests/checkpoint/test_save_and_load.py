@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import narrowcast as nc
 from narrowcast._api.quantized import arrays_of, unchecked_quantized
 from narrowcast._spec.schemes import AsymmetricScheme
 from tests import oracle
+from tests.api import harness
+from tests.api.test_process import run_script
 from tests.checkpoint import files
 from tests.checkpoint.files import assert_same, weights
 
@@ -219,3 +222,98 @@ def test_equal_formats_keep_their_own_names_in_files(tmp_path):
         assert nc.load_file(tmp_path / "a.safetensors")["a.weight"].scheme.element.name == name
         report = nc.convert(tmp_path / "a.safetensors", tmp_path / name, to=scheme)
         assert report["target"].startswith(name) and report["tensors"]["a.weight"]["to"].startswith(name)
+
+
+@harness.only("cpu", "cpu-torch", "cuda", "cuda-cupy")
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_group"])
+def test_swizzled_scales_and_views_are_stored_in_their_plain_order(backend, path, scheme):
+    x = weights(3, 130, 40, dtype=np.float32)
+    scale = {"tensor_scale": 0.25} if scheme == "nvfp4" else {}
+    plain, swizzled = (backend.translate(oracle.quantize(x, scheme, swizzled=each, **scale)) for each in (False, True))
+    nc.save_file({"all": swizzled, "last rows": swizzled[1, 128:], "strided": plain[::2, 1::3]}, path)
+    loaded = nc.load_file(path)
+    for name, values in {"all": x, "last rows": x[1, 128:], "strided": x[::2, 1::3]}.items():
+        harness.assert_same(harness.HOST.fetch(loaded[name]), oracle.quantize(values, scheme, **scale))
+
+
+DTYPES = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "int8", "uint8"]
+FLOAT16_SCALES = oracle.Scheme(oracle.get_format("int4"), (1, 8), oracle.get_format("float16"))
+
+
+def save_samples(path, dtypes):
+    x = np.abs(weights(2, 3, 40, dtype=np.float32)) * 50
+    saved = {dtype: oracle.cast(x, dtype) for dtype in dtypes}
+    saved |= {"0-d": np.array(3, np.int32), "empty": np.zeros((0, 3), np.float16), "bool": x > 1}
+    schemes = {"nvfp4": "nvfp4", "fp8_tensor": "fp8_tensor", "float16 scales": FLOAT16_SCALES}
+    saved |= {name: oracle.quantize(x, scheme) for name, scheme in schemes.items()}
+    nc.save_file({name: harness.HOST.translate(value) for name, value in saved.items()}, path)
+    return saved
+
+
+@harness.only("cpu-torch", "cuda", "cuda-cupy")
+def test_load_into_torch_or_cupy(backend, path):
+    saved = save_samples(path, filter(backend.holds, DTYPES))
+    options = {"library": "cupy"} if backend.name == "cuda-cupy" else {"library": "torch", "device": backend.device}
+    loaded = nc.load_file(path, **options)
+    assert loaded.keys() == saved.keys()
+    for name, expected in saved.items():
+        harness.assert_same(backend.fetch(loaded[name]), expected)
+    assert_same(backend.get(nc.dequantize(loaded["nvfp4"])), oracle.dequantize(saved["nvfp4"]))
+
+
+@pytest.mark.parametrize("device", [None, "cpu", "cpu:0"])
+def test_load_into_jax(path, device):
+    jax = pytest.importorskip("jax")
+    saved = save_samples(path, DTYPES)
+    loaded = nc.load_file(path, library="jax", device=device)
+    leaves = jax.tree.leaves(loaded)
+    assert {leaf.device for leaf in leaves} == {jax.devices(device and "cpu")[0]}
+    for name, value in jax.tree.map(np.asarray, loaded).items():
+        harness.assert_same(harness.HOST.fetch(value), saved[name])
+
+
+def test_what_is_loaded_first_in_a_process_is_a_pytree(path):
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    nc.save_file({"w": nc.quantize([1.0], "nvfp4")}, path)
+    script = f"""
+        import jax, narrowcast as nc
+        from torch.utils import _pytree
+        print(len(_pytree.tree_leaves(nc.load_file({str(path)!r}, library="torch"))))
+        print(len(jax.tree.leaves(nc.load_file({str(path)!r}, library="jax", device="cpu"))))
+    """
+    assert run_script(script).split() == ["3", "3"]
+
+
+def test_fp4_comes_back_to_torch_in_pairs(path):
+    torch = pytest.importorskip("torch")
+    codes = torch.from_numpy(files.random_bytes(3, 5))
+    nc.save_file({"a": codes.view(torch.float4_e2m1fn_x2)}, path)
+    loaded = nc.load_file(path, library="torch")["a"]
+    assert loaded.dtype == torch.float4_e2m1fn_x2
+    assert torch.equal(loaded.view(torch.uint8), codes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "error", "message"),
+    [
+        ("float32", {"library": "pt"}, ValueError, "library must be one of 'numpy', 'torch'"),
+        ("float32", {"device": "cuda"}, ValueError, "device must be 'cpu' for NumPy"),
+        ("float32", {"library": "torch", "device": 1.5}, TypeError, "device must be a torch.device"),
+        ("float32", {"library": "jax", "device": "cpu:99"}, ValueError, "JAX has no device 'cpu:99'"),
+        ("float6_e3m2fn", {"library": "torch"}, TypeError, "'a': torch has no usable dtype for float6_e3m2fn"),
+        ("float4_e2m1fn", {"library": "torch"}, TypeError, "'a': torch has no usable dtype for float4_e2m1fn"),
+        ("float64", {"library": "jax"}, TypeError, "'a': .*jax_enable_x64"),
+    ],
+)
+def test_a_load_that_cannot_be_done_says_why(path, dtype, options, error, message):
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    nc.save_file({"a": oracle.cast(np.ones((2, 3)), dtype)}, path)
+    with pytest.raises(error, match=message):
+        nc.load_file(path, **options)
+
+
+def test_a_library_that_is_not_installed_is_named(path, monkeypatch):
+    nc.save_file({}, path)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(ModuleNotFoundError, match="library='cupy' needs that package"):
+        nc.load_file(path, library="cupy")

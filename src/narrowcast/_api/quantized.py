@@ -1,18 +1,21 @@
 """A block-scaled array."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from narrowcast import _hooks
 from narrowcast._api.arguments import adopt_beside, checked_length
 from narrowcast._api.dispatch import is_compiling, is_watched
+from narrowcast._api.quantized_indexing import index_parts
 from narrowcast._api.scalars import ANY_SCALE, scale_bits
-from narrowcast._arrays.adoption import adopt_view
+from narrowcast._arrays.adoption import adopt_view, adopter_of
 from narrowcast._arrays.library import Array, Shape
+from narrowcast._arrays.transfers import move
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.parts import PART_NAMES, check_swizzled, parts_of
 from narrowcast._spec.rounding import is_array
-from narrowcast._spec.schemes import Scheme, get_scheme
+from narrowcast._spec.schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._spec.serialization import read_scheme, spell_scheme
 
 PartTypes: TypeAlias = tuple[tuple[str, Any, Shape], ...]
@@ -53,7 +56,8 @@ class Quantized:
     """Packed codes with their scales, as `quantize` returns them. It also wraps, and checks, bytes made elsewhere.
 
     `data` holds the codes, packed "lsb" along the last axis. `scales` has one entry for each block. `tensor_scale` is
-    a 0-d float32 array for a two-level scheme, else None. `shape` counts values.
+    a 0-d float32 array for a two-level scheme, else None. `shape` counts values. If `swizzled`, `scales` is flat, as
+    `swizzle_scales` gives it.
     """
 
     # Pickles and torch's files record this name, so it must outlast any move of the class.
@@ -87,7 +91,37 @@ class Quantized:
         raise AttributeError(f"a Quantized does not change, and needs its {name}")
 
     def __repr__(self) -> str:
-        return f"<Quantized {self.shape} {self.scheme}>"
+        text = f"{_scheme_name(self.scheme)} {self.shape}{', swizzled' if self.swizzled else ''}"
+        # As a pytree it may hold anything, such as JAX's tracers, which have no device.
+        if all(hasattr(array, "device") for array in arrays_of(self).values()) and self.data is not None:
+            text += f", on {self.device}, {self.nbytes} bytes"
+        return f"<Quantized {text}>"
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its arrays."""
+        # A tensor's own `nbytes` fails on lengths that torch is tracing.
+        return sum([math.prod(array.shape) * array.dtype.itemsize for array in arrays_of(self).values()])
+
+    @property
+    def device(self) -> Any:
+        """Where its arrays are, in their library's own terms."""
+        return self.data.device
+
+    def to(self, device: Any) -> "Quantized":
+        """The same bytes on a device of its library. Arrays that are there already are not copied.
+
+        CuPy arrays go to "cpu" as NumPy arrays.
+        """
+        arrays = {name: move(array, device) for name, array in arrays_of(self).items()}
+        return (
+            self if arrays["data"] is self.data else unchecked_quantized(self.scheme, self.shape, arrays, self.swizzled)
+        )
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        """A view, by integers and slices on any axis but the last. Rows are cut only between blocks."""
+        arrays = index_parts(self.scheme, self.shape, arrays_of(self), self.swizzled, index)
+        return unchecked_quantized(self.scheme, (*arrays["data"].shape[:-1], self.shape[-1]), arrays, self.swizzled)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**arrays_of(self), "scheme": spell_scheme(self.scheme), "shape": self.shape}
@@ -96,6 +130,10 @@ class Quantized:
     def __setstate__(self, state: dict[str, Any]) -> None:
         arrays = {name: state.get(name) for name in PART_NAMES}
         _check_and_fill(self, read_scheme(state["scheme"]), state["shape"], arrays, state.get("swizzled", False))
+
+
+def _scheme_name(scheme: Scheme) -> str:
+    return next((name for name, named in SCHEMES.items() if named == scheme), repr(scheme))
 
 
 def _fill(q: Quantized, scheme: Scheme, shape: Shape, arrays: Mapping[str, Array], swizzled: bool) -> None:
@@ -148,6 +186,12 @@ def arrays_of(q: Quantized) -> dict[str, Array]:
         if (array := getattr(q, name)) is not None:
             arrays[name] = array
     return arrays
+
+
+def introduce(kind: type) -> None:
+    """Make Quantized known to the library of this kind of array, as the first call on one does."""
+    adopter_of(kind)
+    is_watched[kind]
 
 
 def _is_watched(array: Array) -> bool:

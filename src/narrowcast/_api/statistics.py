@@ -8,7 +8,8 @@ import numpy as np
 from narrowcast._api.arguments import value_type
 from narrowcast._api.plans import cached, prepare
 from narrowcast._api.quantize_runs import largest_of_all
-from narrowcast._api.quantized import Quantized, arrays_of
+from narrowcast._api.quantized import Quantized
+from narrowcast._api.swizzle import unswizzled_arrays
 from narrowcast._arrays.adoption import adopt
 from narrowcast._arrays.library import Array, Shape
 from narrowcast._arrays.numpy import NUMPY
@@ -73,7 +74,7 @@ def squared_norms(a: Array, b: Array | Quantized, precision: Format) -> tuple[fl
     """The sums of (b - a)^2 and of a^2, the same for any number of threads. A Quantized is decoded on the way."""
     if a.shape != b.shape:
         raise ValueError(f"a and b must have equal shapes, not {a.shape} and {b.shape}")
-    held, arrays = (b.scheme, arrays_of(b)) if isinstance(b, Quantized) else (b.dtype, {"other": b})
+    held, arrays = (b.scheme, unswizzled_arrays(b)) if isinstance(b, Quantized) else (b.dtype, {"other": b})
     items, run = _plan_norms(a.dtype, held, a.shape, precision)
     sums = np.zeros((items, 2), precision.name)
     inputs = {name: adopt(array)[1] for name, array in {"reference": a, **arrays}.items()}

@@ -6,13 +6,13 @@ from typing import Any
 
 from narrowcast._api.arguments import ArrayLike
 from narrowcast._api.dispatch import dispatched
-from narrowcast._api.quantized import checked_shape
+from narrowcast._api.quantized import Quantized, arrays_of, checked_shape
 from narrowcast._arrays.adoption import adopt, adopt_codes
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FORMATS
-from narrowcast._spec.parts import SWIZZLE_COLUMNS, SWIZZLE_ROWS, swizzled_shape
+from narrowcast._spec.parts import SWIZZLE_COLUMNS, SWIZZLE_ROWS, blocks_shape, swizzled_shape
 
 _QUARTER_ROWS = SWIZZLE_ROWS // 4
 
@@ -36,7 +36,7 @@ def _integers(name: str, library: Library, array: Array) -> Any:
 @dispatched
 def swizzle_scales(scales: ArrayLike) -> Array:
     """A matrix of scales, padded with zeros to whole tiles, as a flat array. A batch's matrices follow each other."""
-    library, array = adopt(scales, adopt_codes)
+    library, array, _ = adopt_codes(scales)
     integers = _integers("scales", library, array)
     if not array.shape:
         raise ValueError("scales must have at least one axis: a single scale has no tiles")
@@ -68,3 +68,11 @@ def unswizzle_scales(flat: ArrayLike, shape: Sequence[int]) -> Array:
     wanted = Matrices.of(shape)
     scales = library.copy(padded[:, : wanted.rows, : wanted.columns])
     return library.deliver(scales.reshape(shape).view(array.dtype))
+
+
+def unswizzled_arrays(q: Quantized) -> dict[str, Array]:
+    """As `arrays_of`, but with the scales in their plain order."""
+    arrays = arrays_of(q)
+    if q.swizzled:
+        arrays["scales"] = unswizzle_scales(q.scales, blocks_shape(q.scheme, q.shape))
+    return arrays

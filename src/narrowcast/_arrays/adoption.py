@@ -76,11 +76,13 @@ def _adopter(kind: type) -> Adopter:
     raise TypeError(f"expected a NumPy, torch, CuPy or JAX array, a list or a number, not {kind.__name__}")
 
 
+def adopter_of(kind: type) -> Adopter:
+    return _adopters.get(kind) or _adopters.setdefault(kind, _adopter(kind))
+
+
 def adopt_view(x: Any) -> Adopted:
     """It copies only what has no usable memory, such as a list, or an array in another machine's byte order."""
-    kind = type(x)
-    adopter = _adopters.get(kind) or _adopters.setdefault(kind, _adopter(kind))
-    return adopter(x)
+    return (_adopters.get(type(x)) or adopter_of(type(x)))(x)
 
 
 def adopt(x: Any, adopter: Adopter = adopt_view) -> tuple[Library, Array]:

@@ -1,12 +1,14 @@
 """CuPy."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
+from narrowcast._arrays import numpy
 from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
@@ -69,8 +71,9 @@ class CupyLibrary(Library):
             return bytes(array.reshape(-1).view(cupy.uint8)[start : start + size].get().tobytes())
 
     def to_host(self, array: Array) -> Array:
+        contiguous = array if array.flags.c_contiguous else self.copy(array)
         with self._current():
-            return array.get()
+            return contiguous.get()
 
     def claim(self, out: Array) -> None:
         if not out.flags.c_contiguous:
@@ -94,3 +97,38 @@ def adopt(array: Array) -> Adopted:
 
 def adopter(kind: type) -> Adopter:
     return adopt
+
+
+def find_device(device: Any) -> Any:
+    """A `cupy.cuda.Device`, or "cpu"."""
+    if isinstance(device, cupy.cuda.Device) or device == "cpu":
+        return device
+    if device == "cuda":
+        return cupy.cuda.Device()
+    if not (found := re.fullmatch(r"(?:cuda:)?(\d+)", str(device))):
+        raise ValueError(f"device must be a cupy.cuda.Device, its index, 'cuda', 'cuda:N' or 'cpu', not {device!r}")
+    if (ordinal := int(found[1])) >= (count := cupy.cuda.runtime.getDeviceCount()):
+        raise ValueError(f"device must be one of the {count} that CuPy finds, not {device!r}")
+    return cupy.cuda.Device(ordinal)
+
+
+def move(array: Array, device: Any) -> Array:
+    library = _library(array.device.id)
+    if isinstance(device, str):
+        return library.to_host(array)
+    if device.id == array.device.id:
+        return array
+    # Only a contiguous array can be copied between devices.
+    array = array if array.flags.c_contiguous else library.copy(array)
+    with device:
+        return array.view(f"u{array.itemsize}").copy().view(array.dtype)
+
+
+def from_numpy(array: Array, device: Any) -> Array:
+    if isinstance(device, str):
+        raise ValueError("CuPy has no arrays on 'cpu': use library='numpy'")
+    array, device = numpy.from_numpy(array), device or cupy.cuda.Device()
+    if _library(device.id).dtype(array.dtype.name) is None:
+        raise TypeError(f"CuPy has no usable dtype for {array.dtype}")
+    with device:
+        return cupy.asarray(array.view(f"u{array.itemsize}")).view(array.dtype)

@@ -147,3 +147,26 @@ def adopt(array: Array) -> Adopted:
 
 def adopter(kind: type) -> Adopter:
     return adopt
+
+
+def find_device(device: Any) -> Any:
+    """A name is a platform, such as "cpu" or "cuda", and may end in an index, as "cuda:1" does."""
+    if isinstance(device, jax.Device):
+        return device
+    if not isinstance(device, str):
+        raise TypeError(f"device must be a jax.Device, or a name such as 'cpu' or 'cuda:0', not {device!r}")
+    platform, _, index = device.partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise ValueError(f"JAX has no device {device!r}: {error}") from None
+
+
+def move(array: Array, device: Any) -> Array:
+    return jax.device_put(array, device)
+
+
+def from_numpy(array: Array, device: Any) -> Array:
+    array = numpy.from_numpy(array)
+    _check_enabled(array.dtype)
+    return jax.device_put(array, device)

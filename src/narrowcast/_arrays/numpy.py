@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast._arrays.library import Adopted, Array, Library, Shape
-from narrowcast._spec.dtypes import numpy_dtype
+from narrowcast._spec.dtypes import dtype_name, numpy_dtype
 
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
@@ -62,3 +62,17 @@ def adopt(array: Array) -> Adopted:
     # `astype` would leave ml_dtypes' bytes as they are.
     words = np.dtype(f"u{array.itemsize}")
     return NUMPY, array.view(words.newbyteorder()).astype(words, order="C").view(array.dtype.newbyteorder()), None
+
+
+def find_device(device: Any) -> str:
+    if str(device) != "cpu":
+        raise ValueError(f"device must be 'cpu' for NumPy arrays, not {device!r}: for another, use torch, CuPy or JAX")
+    return "cpu"
+
+
+def move(array: Array, device: str) -> Array:
+    return array
+
+
+def from_numpy(array: Array, device: str | None = None) -> Array:
+    return array.view(numpy_dtype(dtype_name(array.dtype)))

@@ -14,6 +14,7 @@ from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
+from narrowcast._spec.dtypes import dtype_name
 
 _STRIDED = torch.strided
 _HUGE_BYTES = 2**22
@@ -188,3 +189,26 @@ def _adopt_wrapper(tensor: Array) -> Adopted:
 
 def adopter(kind: Any) -> Adopter:
     return adopt if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _adopt_wrapper
+
+
+def find_device(device: Any) -> Any:
+    # `Tensor.to` would also take a dtype, and convert the codes to it.
+    if not isinstance(device, (str, int, torch.device)):
+        raise TypeError(f"device must be a torch.device, its name or its index, not {device!r}")
+    return torch.device(device)
+
+
+def move(tensor: Array, device: Any) -> Array:
+    if tensor.dtype.itemsize > 1 or tensor.dtype == torch.uint8:
+        return tensor.to(device)
+    # torch cannot copy every one-byte dtype.
+    return tensor.view(torch.uint8).to(device).view(tensor.dtype)
+
+
+def from_numpy(array: Array, device: Any) -> Array:
+    name = dtype_name(array.dtype)
+    if (dtype := _HOST.dtype(name)) is None:
+        raise TypeError(f"torch has no usable dtype for {name}")
+    # torch takes none of ml_dtypes' types from NumPy.
+    tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+    return tensor if device is None else move(tensor, device)

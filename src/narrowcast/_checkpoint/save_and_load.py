@@ -2,14 +2,18 @@
 
 import ctypes
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from narrowcast._api.arguments import one_of
 from narrowcast._api.elements import pack, unpack
-from narrowcast._api.quantized import Quantized, arrays_of, check_parts, part_types, unchecked_quantized
+from narrowcast._api.quantized import Quantized, arrays_of, check_parts, introduce, part_types, unchecked_quantized
+from narrowcast._api.swizzle import unswizzled_arrays
 from narrowcast._arrays.adoption import adopt
+from narrowcast._arrays.tagged import tagged_dtype
+from narrowcast._arrays.transfers import LIBRARIES, importer
 from narrowcast._checkpoint.containers.base import Container, Entry
 from narrowcast._checkpoint.containers.reading import Array, read_header, read_whole
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER, container_by_suffix
@@ -19,14 +23,21 @@ from narrowcast._checkpoint.layouts import native
 from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.sources.source import Source, open_file
 from narrowcast._checkpoint.tensors.storage import Storage, plain
-from narrowcast._checkpoint.tensors.windows import Window, areas
-from narrowcast._spec.dtypes import PAIRED_FLOAT4, dtype_name, numpy_dtype
+from narrowcast._checkpoint.tensors.windows import Window
+from narrowcast._spec.dtypes import DTYPE_TAG, PAIRED_FLOAT4, dtype_name
 from narrowcast._spec.formats import E2M1, FORMATS, is_narrow
-from narrowcast._spec.parts import Part, parts_of
+from narrowcast._spec.parts import Part, packed_shape, parts_of
+
+HandOver: TypeAlias = Callable[[Array], Any]
+"""Turns a NumPy array into one of the caller's library."""
+_PAIRS = np.dtype([(DTYPE_TAG + PAIRED_FLOAT4, "V1")])
 
 
 def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
-    """Write arrays and Quantized, of any array library, to a safetensors file. An old file survives any failure."""
+    """Write arrays and Quantized, of any array library, to a safetensors file. An old file survives any failure.
+
+    Swizzled scales are stored in their plain order.
+    """
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise TypeError("tensors must be a dict from names to arrays or Quantized")
     path, metadata = checked_path("path", path), metadata or {}
@@ -59,9 +70,9 @@ def _stored(name: str, value: Any, container: Container) -> tuple[Storage, list[
     """How a value lies in the file, and an array for each entry."""
     if isinstance(value, Quantized):
         # Its arrays may have been resized in place since it was made.
-        arrays = arrays_of(value)
-        check_parts(value.scheme, value.shape, part_types(arrays))
-        return native.store(name, value.shape, value.scheme), [_on_host(array)[0] for array in arrays.values()]
+        check_parts(value.scheme, value.shape, part_types(arrays_of(value)), value.swizzled)
+        arrays = [_on_host(array)[0] for array in unswizzled_arrays(value).values()]
+        return native.store(name, value.shape, value.scheme), arrays
     array, dtype = _on_host(value)
     if dtype == PAIRED_FLOAT4:
         array, dtype = unpack(np.atleast_1d(array), 4), E2M1.name
@@ -89,9 +100,13 @@ def _on_host(value: Any) -> tuple[Array, str]:
     return array, dtype_name(array.dtype)
 
 
-def load_file(path: PathLike) -> dict[str, Any]:
-    """Read a safetensors file into NumPy arrays, with a Quantized for each scaled tensor."""
+def load_file(path: PathLike, *, library: str = "numpy", device: Any = None) -> dict[str, Any]:
+    """Read a safetensors file into arrays, with a Quantized for each scaled tensor.
+
+    `library` is "numpy", "torch", "cupy" or "jax", and `device` is one of its devices.
+    """
     path = checked_path("path", path)
+    hand_over = importer(one_of("library", library, LIBRARIES), device)
     header = read_header(str(path))
     # What `save_file` wrote comes back as it went in, even if its names or metadata look like another layout's.
     is_ours = native.METADATA_KEY in header.metadata
@@ -104,21 +119,31 @@ def load_file(path: PathLike) -> dict[str, Any]:
             pieces[f"{piece.name}.T" if is_whole_transposed else piece.name] = piece
     used = {entry.name for piece in pieces.values() for entry in piece.entries}
     pieces |= {name: plain(entry) for name, entry in source.entries.items() if name not in used}
-    return {name: _load_quantized(piece) if piece.scheme else _load_array(piece) for name, piece in pieces.items()}
+    loaded = {}
+    # One at a time, so that the host never holds all that is on its way to a GPU.
+    for name, piece in pieces.items():
+        try:
+            loaded[name] = _load_quantized(piece, hand_over) if piece.scheme else _load_array(piece, library, hand_over)
+        except TypeError as error:
+            raise TypeError(f"tensor {shortened(name)!r}: {error}; library='numpy' takes every dtype") from None
+    return loaded
 
 
-def _load_array(storage: Storage) -> Array:
-    data, format = read_whole(storage.data), storage.format
+def _load_array(storage: Storage, library: str, hand_over: HandOver) -> Any:
+    data, format, shape = read_whole(storage.data), storage.format, storage.shape
     if format is None:
-        return data.view(numpy_dtype(storage.data.dtype)).reshape(storage.shape)
+        return hand_over(data.view(storage.data.tagged_dtype).reshape(shape))
+    if library == "torch" and format == E2M1 and shape and shape[-1] % 2 == 0:
+        # torch has FP4 only in pairs, which is how the file holds it.
+        return hand_over(data.view(_PAIRS).reshape(packed_shape(format, shape)))
     if format.bits < 8 and storage.data.bits < 8:
         data = unpack(data, format.bits, count=storage.data.size)
     elif format.bits < 8:
         data = unpack(data.reshape(storage.data.shape), format.bits, count=storage.grid.columns)
-    return np.asarray(data.view(numpy_dtype(format.name)).reshape(storage.shape))
+    return hand_over(data.view(tagged_dtype(format.name)).reshape(shape))
 
 
-def _load_quantized(storage: Storage) -> Quantized:
+def _load_quantized(storage: Storage, hand_over: HandOver) -> Quantized:
     scheme, shape = storage.scheme, storage.shape
     assert scheme
     if storage.has_foreign_parts or _has_other_sizes(storage):
@@ -127,6 +152,8 @@ def _load_quantized(storage: Storage) -> Quantized:
     if scheme.two_level and storage.divides:
         arrays["tensor_scale"] = np.asarray(np.float32(1) / arrays["tensor_scale"])
     check_parts(scheme, shape, part_types(arrays))
+    arrays = {name: hand_over(array) for name, array in arrays.items()}
+    introduce(type(arrays["data"]))
     return unchecked_quantized(scheme, shape, arrays)
 
 
@@ -143,13 +170,19 @@ def _has_other_sizes(storage: Storage) -> bool:
 
 def _load_part(storage: Storage, part: Part, shape: tuple[int, ...]) -> Array:
     if part.per == "value":
-        codes = np.empty(shape, np.uint8)
-        for area in areas(storage.grid):
-            codes.reshape(-1, len(area.rows), shape[-1])[area.matrix] = storage.read_part(part, area)
-        return codes
+        return _load_codes(storage, part, shape)
     if part.per == "array" or storage.swizzled:
         first_matrix = Window(0, range(storage.grid.rows), range(storage.grid.columns))
         array = storage.read_part(part, first_matrix)
     else:
         array = read_whole(storage.parts[part.name])
-    return array.view(numpy_dtype(part.dtype)).reshape(shape)
+    return array.view(tagged_dtype(part.dtype)).reshape(shape)
+
+
+def _load_codes(storage: Storage, part: Part, shape: tuple[int, ...]) -> Array:
+    if 0 in shape:
+        return np.empty(shape, np.uint8)
+    # The matrices of a stack follow each other, so one window that runs on through them all reads them at once.
+    matrices, rows, columns = storage.grid
+    codes = storage.read_part(part, Window(0, range(matrices * rows), range(columns)))
+    return codes.reshape(shape)
