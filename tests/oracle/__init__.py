@@ -9,7 +9,16 @@ name or one of the records here. Where the library raises RangeError, the oracle
 It relies on IEEE arithmetic, so do not call it while the thread flushes subnormals to zero.
 """
 
-from tests.oracle.blocks import SCHEMES, Quantized, Scheme, dequantize, fake_quantize, get_scheme, quantize, swizzle_scales
+from tests.oracle.blocks import (
+    SCHEMES,
+    Quantized,
+    Scheme,
+    dequantize,
+    fake_quantize,
+    get_scheme,
+    quantize,
+    swizzle_scales,
+)
 from tests.oracle.compare import assert_same
 from tests.oracle.elements import OutOfRange, cast, codes_equal, decode, encode, out_of_range, round, transcode
 from tests.oracle.formats import ALIASES, FORMATS, NARROW, WIDE, Format, float_format, get_format, int_format, values

@@ -185,3 +185,20 @@ def tied_blocks(scheme, count=150):
     for halvings in range(1, 27):
         low = np.where(choice(low + 2.0**-halvings) == first, low + 2.0**-halvings, low)
     return _frozen(random.permuted(np.tile(blend(low), (8, 1)), axis=1).reshape(-1, columns))
+
+
+@cache
+def exp_arguments(dtype):
+    """Specials, the edges of overflow and underflow, those with subnormal results, and where the power of two changes."""
+    limits, random = np.finfo(dtype), np.random.default_rng(5)
+    vanishes, subnormal, overflows = np.log(np.float64([limits.smallest_subnormal, limits.tiny, limits.max]))
+    steps = np.arange(2 * limits.maxexp + 2 * limits.nmant + 8) * np.log(2) / 2
+    edges = np.concatenate([steps, np.arange(800), [vanishes, subnormal, overflows, limits.max, np.inf]])
+    parts = [
+        with_neighbours(edges, dtype),
+        cast(random.uniform(vanishes - 2, overflows + 1, 3000), dtype),
+        cast(random.uniform(vanishes - 2, subnormal, 1000), dtype),
+        cast(random.normal(size=1000) * 2.0 ** random.uniform(-60, 0, 1000), dtype),
+        random_patterns(1001, dtype),
+    ]
+    return _frozen(random.permutation(np.concatenate(parts)))

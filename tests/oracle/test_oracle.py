@@ -4,6 +4,7 @@ import bisect
 import math
 import subprocess
 import sys
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests import oracle
-from tests.oracle import inputs
+from tests.oracle import inputs, kernels
 
 FLOATS = [name for name in oracle.FORMATS if name.startswith(("float", "bfloat")) and name != "float8_e8m0fnu"]
 
@@ -159,3 +160,29 @@ def test_the_comparison_sees_signs_of_zero_and_narrow_nan_codes():
     for a, b in [(np.float32([0.0]), np.float32([-0.0])), (nans[:1], nans[1:]), (np.zeros(1), np.full(1, np.nan))]:
         with pytest.raises(AssertionError, match="differ"):
             oracle.assert_same(a, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_is_within_2_ulp(dtype):
+    x, limits = inputs.exp_arguments(dtype), np.finfo(dtype)
+    results = kernels.exp(x)
+    assert (np.isnan(results) == np.isnan(x)).all() and not np.signbit(results[~np.isnan(x)]).any()
+    assert (results[x == 0] == 1).all() and (results[x > 1000] == np.inf).all() and (results[x < -1000] == 0).all()
+    is_moderate = np.abs(x) <= 1000
+    for argument, result in zip(x[is_moderate].tolist(), results[is_moderate].tolist(), strict=True):
+        exact = Decimal(argument).exp()
+        if exact > Decimal(float(limits.max)):
+            assert result == math.inf
+            continue
+        exponent = math.frexp(max(float(exact), float(limits.tiny)))[1] - 1
+        assert abs(Decimal(result) - exact) <= 2 * Decimal(2) ** (exponent - limits.nmant), argument
+
+
+def test_a_row_sum_is_that_of_a_row_padded_with_negative_zeros():
+    def by_halves(row):
+        return row[0] if len(row) == 1 else by_halves(row[: len(row) // 2]) + by_halves(row[len(row) // 2 :])
+
+    for length in range(1, 65):
+        for row in (inputs.normal(length, seed=length), np.full(length, -0.0, np.float32)):
+            padded = np.pad(row, (0, 64 - length), constant_values=-0.0)
+            oracle.assert_same(kernels.row_sum(row), np.float32([by_halves(padded)]))
