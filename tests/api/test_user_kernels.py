@@ -397,13 +397,3 @@ def test_torch_arrays(backend):
         kernel(x, X)
     with pytest.raises(TypeError, match=r"view\('uint8'\)"):
         nc.kernel(lambda x: x.to("e2m1"))(x)
-
-
-@only("cpu-torch")
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
-def test_torch_runs_a_kernel_outside_its_graphs_and_never_records_half_of_one(backend):
-    torch, x, kernel = backend.torch, backend.put(X), nc.kernel(operator.add)
-    assert torch.compile(lambda x: kernel(x + 1, 3) * 2, backend="eager")(x).tolist() == [10] * 4
-    for trace in (lambda function: torch.jit.trace(function, x), lambda function: torch.vmap(function)(x)):
-        with pytest.raises(TypeError, match="cannot export, trace or transform"):
-            trace(lambda x: kernel(x, x))

@@ -152,12 +152,12 @@ def test_views_of_one_shape_do_not_share_strides(backend):
 def test_nothing_full_sized_is_allocated(layout):
     x = np.resize(normal(4099, "float16"), (1024, 1024))
     view = lay_out(x, layout).view
-    kernel = quantizing(lambda x: x / x.max())
+    kernel = nc.kernel(lambda x: nc.quantize(x / x.max(), "mxfp8", axis=0))
     calls = [
         lambda out=None: nc.encode(view, "e4m3", out=out),
         lambda out=None: nc.quantize(view, "nvfp4", swizzled=True, out=out),
         lambda out=None: nc.fake_quantize(view, "fp8_channel", axis=0, out=out),
-        lambda out=None: kernel(view, scheme="mxfp8", axis=0, out=out),
+        lambda out=None: kernel(view, out=out),
     ]
     for call in calls:
         out = call()
@@ -185,7 +185,7 @@ def check_between_guard_pages():
                 assert_same(HOST.call(kernel, view, *others, scheme="mxfp8", swizzled=True), expected)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no mprotect")
+@pytest.mark.skipif(sys.platform == "win32", reason="this system has no mprotect")
 def test_no_byte_outside_a_view_is_touched():
     # A stray access ends the process, so this is another one.
     run(sys.executable, "-c", "from tests.api import test_views; test_views.check_between_guard_pages()")
