@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "results"
-_OTHER_COMMANDS = ("checkpoints", "headers")
+_OTHER_RUNS = ("checkpoints", "headers", "h200")
 
 
 def read(name):
@@ -14,8 +14,8 @@ def read(name):
 
 @cache
 def _files():
-    """What `python -m benchmarks --json` wrote. One run may be split over several files."""
-    return [read(path.stem) for path in sorted(FOLDER.glob("*.json")) if path.stem not in _OTHER_COMMANDS]
+    """What `python -m benchmarks --json` wrote on the main machine. Its run may be split over several files."""
+    return [read(path.stem) for path in sorted(FOLDER.glob("*.json")) if path.stem not in _OTHER_RUNS]
 
 
 @cache

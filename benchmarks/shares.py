@@ -12,7 +12,9 @@ _MXFP8_IN_COLUMNS = nc.Scheme("e4m3", (32, 1), "e8m0")
 
 _EARLIER_BEST_ON_ONE_THREAD = {"mxfp4": 0.192, "nvfp4": 0.0645, "int4_group": 0.106}
 _EARLIER_BEST_ON_16_THREADS = {"mxfp4": 0.194, "nvfp4": 0.0895, "int4_group": 0.137}
-"""The shares of `rule="best"` at commit b813c04, from the raw results of commit 90a6604. The target is twice these."""
+"""The shares that `rule="best"` reached at commit b813c04, by the raw results in commit 90a6604. The target is twice
+these. A search is bound by arithmetic, so that means twice as fast only on a host like that one, a Sapphire Rapids.
+"""
 
 
 def _plain(bench, rows, dtype):
@@ -107,7 +109,7 @@ def shares(bench):
     if not bench.is_gpu:
         yield row("limit: only reading, by NumPy", partial(operations.read, threads=bench.threads))
         yield row("limit: the system zeroing fresh pages", partial(operations.fault, threads=bench.threads))
-    yield _within_the_cache(bench, "bf16 to e4m3", partial(operations.encode, format="e4m3"))
+    yield _within_the_cache(bench, "bf16 to float8_e4m3fn", partial(operations.encode, format="e4m3"))
     yield from _casts(bench)
     yield from _blocks(bench)
     yield row("user kernel: decode, multiply, add, encode", operations.fused_kernel)

@@ -165,11 +165,114 @@ def copy_shares():
 
     def cell(machine, names):
         rows = [recorded.find("shares", machine, name) for name in names]
-        return " / ".join(f"{row['value']:.0%}" for row in rows if row)
+        return " / ".join(_share(row) for row in rows if row)
 
     lines = [["the copy rate", *(f"{_copy_rate(machine) / 1e9:.0f} GB/s" for machine in machines)]]
     lines += [[title, *(cell(machine, names) for machine in machines)] for title, names in jobs.items()]
     return _markdown(["Job", *machines.values()], lines)
+
+
+def _share(row):
+    return f"{row['value']:.0%}"
+
+
+def _names(suite):
+    """Those of the suite's jobs, without its limits."""
+    return list(dict.fromkeys(row["name"] for row in recorded.rows(suite) if not row["name"].startswith("limit: ")))
+
+
+def _gpu():
+    return next(iter(recorded.machines()))
+
+
+def _grid(heading, cells):
+    """`cells` has a text for each pair of a line's title and a column's. A pair that is absent stays empty."""
+    titles, columns = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+    lines = [[title, *(cells.get((title, column), "") for column in columns)] for title in titles]
+    return _markdown([heading, *columns], lines)
+
+
+def views():
+    """A row's name is a job, a comma, and what is special about its input or result."""
+    cells = {tuple(name.split(", ")): _share(recorded.find("views", _gpu(), name)) for name in _names("views")}
+    return _grid(f"Share of the copy rate, {_gpu()}", cells)
+
+
+def views_on_a_cpu():
+    names = [row["name"] for row in recorded.rows("views") if row["machine"] != _gpu()]
+    return _by_machine("Share of the copy rate", "views", {name: name for name in names}, _share)
+
+
+def fused_kernels():
+    return _by_machine("Share of the copy rate", "fused", {name: name for name in _names("fused")}, _share)
+
+
+def within_the_cache():
+    """Each job's share of the copy rate on a large array, and then on one that stays in the cache."""
+    cells = {}
+    for machine, title in recorded.machines().items():
+        for suite in ("shares", "views", "fused"):
+            for row in recorded.rows(suite):
+                match = re.fullmatch("limit: (.*?),? within the cache", row["name"])
+                if match and row["machine"] == machine:
+                    cells[match[1], title] = f"{_share(recorded.find(suite, machine, match[1]))} / {_share(row)}"
+    return _grid("Large / within the cache", cells)
+
+
+def _activations():
+    """Each row with the three parts of its name: how it was timed, the job, and the number of rows."""
+    for row in recorded.rows("activations"):
+        yield row, *re.fullmatch(r"(.+?): (.+), (\d+) x 4096", row["name"]).groups()
+
+
+def _microseconds_beside_the_peer(row):
+    return f"{_number(row['seconds'] * 1e6)} / {_number(row['peer_seconds'] * 1e6)}"
+
+
+def _fused_activations(clock):
+    cells = {}
+    for row, timed, job, count in _activations():
+        if timed == clock and not job.startswith("quantize"):
+            text = _microseconds_beside_the_peer(row)
+            cells[job, "1 row" if count == "1" else f"{count} rows"] = (
+                f"**{text}**" if 1 / row["value"] < LOSS else text
+            )
+    return _grid(f"µs {clock}: narrowcast / compiled torch", cells)
+
+
+def activations_in_a_graph():
+    return _fused_activations("in a graph")
+
+
+def activations_from_python():
+    return _fused_activations("from Python")
+
+
+def small_quantize():
+    cells = {}
+    for row, clock, job, _ in _activations():
+        if job.startswith("quantize") and not job.endswith("comfy-kitchen"):
+            title = job.removeprefix("quantize ").removesuffix(", into out")
+            column = f"{clock}, into `out`" if job.endswith("into out") else clock
+            cells[title, column] = _microseconds_beside_the_peer(row)
+    return _grid("µs for 64 x 4096: `quantize` / torch's FP8 cast", cells)
+
+
+def small_swizzled():
+    cells = {
+        (job.removesuffix(", beside comfy-kitchen"), clock): _microseconds_beside_the_peer(row)
+        for row, clock, job, _ in _activations()
+        if job.endswith("comfy-kitchen")
+    }
+    return _grid("µs for 64 x 4096: narrowcast / comfy-kitchen", cells)
+
+
+def h200():
+    """The H200 is another machine, so that its run is a file of its own."""
+    file = recorded.read("h200")
+    rows = [row for row in file["rows"] if not row["name"].startswith("limit: ")]
+    lines = [["the copy rate", f"{rows[0]['copy'] / 1e9:.0f} GB/s"], *([row["name"], _share(row)] for row in rows)]
+    return _markdown([f"Share of the copy rate, at commit {file['run']['commit']}", rows[0]["machine"]], lines)
 
 
 def options():

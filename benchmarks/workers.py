@@ -1,11 +1,8 @@
 """Where rows run. Compiling takes longer than timing, so several processes can compile at once, then time in turns."""
 
-import faulthandler
-import multiprocessing
-import threading
 import traceback
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -13,10 +10,8 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import timing
+from benchmarks.processes import Process
 from benchmarks.suites import SUITES
-
-LONGEST_ROW = 150
-"""Seconds after which a process is taken to hang."""
 
 PEERS_AT_ONCE = 4
 """On one thread some peers take seconds for a call, so this many of their rows run at once, in separate processes."""
@@ -52,42 +47,11 @@ def _copy_rate(bench):
     return timing.copy_rate(bench)
 
 
-def _call_or_exit(function, argument):
-    faulthandler.dump_traceback_later(LONGEST_ROW, exit=True)
-    try:
-        return function(argument)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
-class _Process:
-    """A process that is replaced when a call breaks it."""
-
-    def __init__(self):
-        self._lock = threading.Lock()
-        self._start()
-
-    def _start(self):
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-    def call(self, function, argument):
-        with self._lock:
-            try:
-                return self._pool.submit(_call_or_exit, function, argument).result()
-            except Exception:
-                self.stop()
-                self._start()
-                raise
-
-    def stop(self):
-        self._pool.shutdown()
-
-
 class Workers:
     """With a count of one, everything runs in this process."""
 
     def __init__(self, count):
-        self._processes = [_Process() for _ in range(count)] if count > 1 else []
+        self._processes = [Process() for _ in range(count)] if count > 1 else []
         self._owners = {}
         self._crashes = {}
 
@@ -96,7 +60,7 @@ class Workers:
 
     def __exit__(self, *_):
         with ThreadPoolExecutor() as threads:
-            threads.map(_Process.stop, self._processes)
+            threads.map(Process.stop, self._processes)
 
     def rehearse(self, jobs):
         """Compile everything. A process keeps what it compiles, and so later times the rows that it rehearsed."""
