@@ -1,14 +1,19 @@
 """A layer and `quantize` in one kernel: the examples' kernels, and the same jobs in compiled torch."""
 
+import runpy
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import narrowcast as nc
 from benchmarks import operations, peers
-from examples.rms_norm_quantize import rms_norm_quantize
-from examples.silu_gate_quantize import silu_gate_quantize
 
 SCHEMES = ("fp8_channel", "fp8_group", "mxfp8", "nvfp4")
+
+
+def _example(name):
+    """By its path, since any installed package that is called `examples` would hide the folder."""
+    return runpy.run_path(str(Path(__file__).parent.parent / "examples" / f"{name}.py"))[name]
 
 
 class _Layer(NamedTuple):
@@ -19,9 +24,9 @@ class _Layer(NamedTuple):
 
 
 LAYERS = {
-    "RMSNorm": _Layer(rms_norm_quantize, peers.rms_norm, lambda x: (x[-1], x.shape[-1])),
+    "RMSNorm": _Layer(_example("rms_norm_quantize"), peers.rms_norm, lambda x: (x[-1], x.shape[-1])),
     # The second array has memory of its own, since one array read twice would come from the cache.
-    "SiLU-gate": _Layer(silu_gate_quantize, peers.silu_gate, lambda x: (nc.round(x, "e4m3"),)),
+    "SiLU-gate": _Layer(_example("silu_gate_quantize"), peers.silu_gate, lambda x: (nc.round(x, "e4m3"),)),
 }
 
 

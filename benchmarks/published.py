@@ -12,6 +12,7 @@ _ON_ONE_THREAD = _ON_A_GPU | {
     "peers": "^(?!.*real weights|.*mxfp6)",
 }
 _ON_MANY_THREADS = _ON_ONE_THREAD | {
+    "cliffs": rf"^(?=bf16 to e4m3|.*(nvfp4|best|without out|e4m3 in)).*({_CLIFFS})",
     "peers": r"^(?!.*mxfp6).*(?<!columns)(?<!transposed)(?<!swizzled), large",
     "overheads": None,
     "small": None,
