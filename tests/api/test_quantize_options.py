@@ -110,6 +110,12 @@ def test_out_is_reused_with_its_own_tensor_scale(backend):
     assert_same(backend.fetch(q), oracle.quantize(second, "nvfp4"))
 
 
+@only("cpu", "webgpu", "cuda")
+def test_a_tensor_scale_that_is_found_stays_in_range(backend):
+    q = backend.check("quantize", np.full((1, 16), 3e38, np.float32), Scheme("int2", (1, 16), "e4m3", two_level=True))
+    assert q.tensor_scale == 2.0**117
+
+
 X = normal((8, 64))
 
 

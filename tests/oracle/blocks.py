@@ -146,7 +146,8 @@ def _tensor_scale(x, scheme):
     largest = np.abs(x[np.isfinite(x)]).max(initial=0)
     if largest == 0:
         return np.float32(1)
-    return max(largest / (np.float32(scheme.element.max) * np.float32(scheme.scale.max)), np.float32(2.0**-117))
+    ratio = largest / (np.float32(scheme.element.max) * np.float32(scheme.scale.max))
+    return np.clip(ratio, np.float32(2.0**-117), np.float32(2.0**117))
 
 
 @np.errstate(all="ignore")
