@@ -91,7 +91,7 @@ class Inputs(NamedTuple):
             if value in arguments:
                 made[value] = arguments[value].read(step)
             elif value is NOISE:
-                noise = step and step_noise(step, self.seed)
+                noise = step_noise(step, self.seed) if step else None
                 assert noise is not None
                 made[value] = noise
             else:
