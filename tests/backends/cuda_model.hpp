@@ -26,6 +26,8 @@ template <class T> T min(T a, T b) { return a < b || b != b ? a : b; }
 template <class T> T max(T a, T b) { return a > b || b != b ? a : b; }
 template <class T> void atomicMax(T* address, T value) { *address = max(*address, value); }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float __fsqrt_rn(float value) { return __builtin_sqrtf(value); }
+inline double __dsqrt_rn(double value) { return __builtin_sqrt(value); }
 inline int __clz(u32 word) { return word ? __builtin_clz(word) : 32; }
 inline int __clzll(unsigned long long word) { return word ? __builtin_clzll(word) : 64; }
 inline unsigned long long joined(u32 low, u32 high) { return (unsigned long long)high << 32 | low; }
@@ -38,12 +40,12 @@ static ucontext_t scheduler, threads[1024];
 static bool finished[1024], meets;
 inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
 
-inline u32 __shfl_xor_sync(u32 mask, u32 value, u32 distance) {
-    static u32 offered[1024];
+template <class T> T __shfl_xor_sync(u32 mask, T value, u32 distance) {
+    static T offered[1024];
     offered[threadIdx.x] = value;
     __syncthreads();
-    for (u32 lane = 0; lane < 32; lane++)
-        if (mask >> lane & 1 ? finished[threadIdx.x / 32 * 32 + lane] : lane == (threadIdx.x ^ distance) % 32) __builtin_trap();
+    const u32 partner = threadIdx.x ^ distance;
+    if (finished[partner] || !(mask >> partner % 32 & 1)) __builtin_trap();
     value = offered[threadIdx.x ^ distance];
     __syncthreads();
     return value;
@@ -112,5 +114,12 @@ inline u32 ue8m0(float value, bool up) {
 }
 
 inline u32 from_ue8m0(u32 code) { return code == 255 ? 0x7fff : bf16.encode(__builtin_ldexp(1, int(code) - 127)); }
+
+// The instruction may be an ulp out either way, so this often is.
+inline float rough_quotient(float value) {
+    const double exact = 1.0 / value;
+    const float nearest = exact;
+    return bits<u32>(value) >> 20 & 1 && nearest != exact ? __builtin_nexttowardf(nearest, exact) : nearest;
+}
 
 inline int s8(float value) { return value != value ? 0 : __builtin_nearbyint(min(max(value, -128.f), 127.f)); }

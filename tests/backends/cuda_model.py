@@ -21,9 +21,17 @@ from narrowcast._backends.cuda.target import cuda_target
 
 _HEADER = Path(__file__).with_name("cuda_model.hpp")
 _ASSEMBLY = re.compile(r'asm\("(.*?)" : "=\w"\((\w+)\) : (.*)\);')
-# An instruction, and its value. A and B are its operands in the order in which PTX takes them.
+# An instruction, and its value. A to D are its operands, in the order in which PTX takes them.
 _MODELS = {
     r"prmt\.b32": "prmt(A, B, C)",
+    r"rcp\.approx\.ftz\.f32": "rough_quotient(A)",
+    r"cvt\.rn\.satfinite\.(e\dm\d)x2\.f32 low,": (
+        r"\1.encode(C, true) << 24 | \1.encode(D, true) << 16 | \1.encode(A, true) << 8 | \1.encode(B, true)"
+    ),
+    r"^fma\.rn\.(b?f16)x2": (
+        r"\1.encode(\1.decode(A >> 16) * \1.decode(B >> 16) + \1.decode(C >> 16)) << 16"
+        r" | \1.encode(\1.decode(A) * \1.decode(B) + \1.decode(C))"
+    ),
     r"cvt\.f32\.f16": "f16.decode(A)",
     r"cvt\.rni\.sat\.s8\.f32": "s8(A)",
     r"cvt\.rn\.(b?f16)x2\.f32": r"\1.encode(A) << 16 | \1.encode(B)",
@@ -57,8 +65,8 @@ extern "C" void launch(const Arguments* arguments, u32 blocks, u32 count) {{
 def _modelled(assembly):
     text, result, operands = assembly.groups()
     value = next(found.expand(model) for pattern, model in _MODELS.items() if (found := re.search(pattern + " ", text)))
-    operands = dict(zip("ABC", re.split(r'(?:^|, )"\w"', operands)[1:], strict=False))
-    return f"{result} = {re.sub(r'[ABC]', lambda name: operands[name[0]], value)};"
+    operands = dict(zip("ABCD", re.split(r'(?:^|, )"\w"', operands)[1:], strict=False))
+    return f"{result} = {re.sub(r'[ABCD]', lambda name: operands[name[0]], value)};"
 
 
 class ModelledCuda(Backend):

@@ -17,7 +17,7 @@ def backend(request, monkeypatch):
     if BACKENDS["webgpu"].absence:
         pytest.skip(BACKENDS["webgpu"].absence)
     if request.param == "long indices":
-        monkeypatch.setattr("narrowcast._backends.schedule._SHORT_INDEX_LIMIT", 0)
+        monkeypatch.setattr("narrowcast._backends.preferences._SHORT_INDEX_LIMIT", 0)
     with SMALL_BINDINGS.selected():
         yield SMALL_BINDINGS
 

@@ -13,7 +13,7 @@ from narrowcast._ir.values import Value
 from narrowcast._lowering.target import Instruction
 from narrowcast._spec.numbers import ceiling_divide
 
-_FUNCTIONS = ("minimum", "maximum", "multiply_add", "leading_zeros", "permute_bytes", "square_root")
+_FUNCTIONS = ("minimum", "maximum", "multiply_add", "leading_zeros", "permute_bytes", "square_root", "rough_reciprocal")
 """The operations that are a function of the same name."""
 
 

@@ -1,5 +1,6 @@
 """Many quotients with one divisor, for the price of one division."""
 
+from narrowcast._codecs import subnormals
 from narrowcast._ir.types import F32
 from narrowcast._ir.values import Value, node
 from narrowcast._spec.formats import Format, least_positive
@@ -23,6 +24,13 @@ def shortcut_suits(format: Format, rounding: str) -> bool:
 def outside_shortcut(largest_dividend: Value, divisor: Value) -> Value:
     """Where a step of the shortcut could overflow or underflow, or meet a NaN. Takes the bits of a magnitude."""
     return (largest_dividend > _MOST) | (divisor.raw - _LEAST > _MOST - _LEAST)
+
+
+def outside_lifted_shortcut(largest_dividend: Value, divisor: Value) -> Value:
+    """The same, if both sides are first made `subnormals.lifted`."""
+    most = F32.pattern(subnormals.LARGEST_LIFTABLE)
+    may_overflow = largest_dividend > divisor.raw + (100 << 23)
+    return (largest_dividend > most) | (divisor.raw - 1 > most - 1) | may_overflow
 
 
 def divide_by_shortcut(dividends: Value, divisors: Value) -> Value:

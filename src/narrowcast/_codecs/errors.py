@@ -83,7 +83,7 @@ def _nearest_or_tied(quotients: Value, format: Format) -> Value:
 def add_estimates(blocks: BlockScales, totals: Value, values: Value, source: Format, amax: Value) -> Value:
     """As `add_errors`, within the bound that `are_apart` allows for. It needs a fused multiply-add."""
     columns = _columns(blocks, values, source)
-    reciprocals = (blocks.values.like(1) / blocks.values).spread_over(columns[0])
+    reciprocals = blocks.values.rough_reciprocal().spread_over(columns[0])
     # Two sums, so that each multiply-add need not wait for the last.
     sums = [columns[0].like(0)] * 2
     for position, column in enumerate(columns):
@@ -108,10 +108,12 @@ def estimates_hold(default: BlockScales, amax: Value) -> Value:
 def are_apart(least: Value, runner_up: Value, scheme: Scheme) -> Value:
     """Whether two estimates are so far apart that the errors themselves must be in the same order.
 
-    A value is under 2 units, and its nearest multiple of the scale under 4. Their roundings, and a quotient that falls
-    on the wrong side of a tie, put an element's estimated difference within 2^-20 of that of `run_errors`. Summing adds
-    2^-19 of the whole. So for n elements, the root of an estimate E is within d = sqrt(n) 2^-20 + sqrt(E) 2^-19 of the
-    root of the error. Two roots must be over 2d apart, which holds if (E2 - E1)^2 > 16 d^2 E2.
+    A value is under 2 units, and its nearest multiple of the scale under 4. Their roundings, the rough reciprocal, and
+    a quotient that falls on the wrong side of a tie, put an element's estimated difference within 2^-20 of that of
+    `run_errors`. Summing adds 2^-19 of the whole. So for n elements, the root of an estimate E is within
+    d = sqrt(n) 2^-20 + sqrt(E) 2^-19 of the root of the error.
+
+    Two roots must be over 2d apart, which holds if (E2 - E1)^2 > 16 d^2 E2.
     """
     rows, columns = scheme.block or (-1, -1)
     elements = rows * columns if min(rows, columns) > 0 else LARGEST_SEARCHED_BLOCK

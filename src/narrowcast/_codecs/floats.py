@@ -118,6 +118,30 @@ def encode_by_adding(source: Unrounded, work: Type, format: FloatFormat, convers
     return signed(magnitude.convert(U8) if source.width == 16 else magnitude, source, format, conversion)
 
 
+def lines_suit(work: FloatFormat, format: FloatFormat, overflow: str) -> bool:
+    """Whether `encode_by_lines` is right, and has so few lines that it beats `encode_by_adding`."""
+    is_short = format.exponent_bits <= 2 and format.mantissa_bits >= 1
+    return is_short and overflow == "saturate" and adder_can_round(work, format, overflow)
+
+
+def encode_by_lines(source: Unrounded, work: Type, format: FloatFormat, conversion: Conversion) -> Value:
+    """Round to nearest even with one multiply-add for each binade. A GPU has those to spare, unlike integer steps.
+
+    Within a binade the code is a straight line in the magnitude. Each line is less steep than the last, so the right
+    one is the lowest. For E2M1 the code of x is the least of 2x, x + 2, x/2 + 4 and 7, each rounded.
+    """
+    magnitude, large = source.magnitude.bitcast(work), 2.0**source.mantissa_bits
+    least = source.bits.like(work.pattern(large) + largest_code(format))
+    least_exponent = 1 - format.bias
+    for binade in range(max(top_exponent(format) - least_exponent, 0) + 1):
+        slope = magnitude.like(2.0 ** (format.mantissa_bits - least_exponent - binade))
+        # The last bit of `large` is worth 1, so the sum is rounded to a whole code.
+        start = magnitude.like(large + (binade << format.mantissa_bits))
+        least = least.minimum(magnitude.multiply_add(slope, start).raw)
+    codes = least & (sign_bit(format) - 1)
+    return signed(codes.convert(U8), source, format, conversion)
+
+
 def nearest_by_adding(source: Unrounded, format: FloatFormat) -> Value:
     """The value of what `encode_by_adding` gives a float32 that has no sign."""
     clamped = source.bits.minimum(F32.pattern(format.max))

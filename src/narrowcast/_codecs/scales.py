@@ -22,7 +22,8 @@ from narrowcast._spec.schemes import Scheme
 LEAST_TENSOR_SCALE, LARGEST_TENSOR_SCALE = 2.0**-117, 2.0**117
 INFINITY = 0x7F800000
 _MANTISSA = 0x7FFFFF
-_NEIGHBOURS: dict[Format, tuple[int, ...]] = {E8M0: (0, -1, 1), E4M3: (0, -2, -1, 1, 2, 3, 4, 5, 6)}
+_NEIGHBOURS: dict[Format, tuple[int, int]] = {E8M0: (1, 1), E4M3: (2, 6)}
+"""How many codes below the default one "best" tries, and how many above."""
 
 
 def tensor_scale(largest: Value, scheme: Scheme) -> Value:
@@ -64,8 +65,11 @@ def _exponent(amax: Value, scheme: Scheme, rule: str) -> Value:
 
 def _quotient(amax: Value, largest: Value, scheme: Scheme, tensor: Value | None) -> Value:
     assert isinstance(scheme.scale, FloatFormat)
-    quotient = amax.bitcast(F32) / (largest if tensor is None else largest * tensor)
-    raised = quotient.raw.maximum(F32.pattern(max(least_positive(scheme.scale), 2.0**-126)))
+    divisor, least = largest if tensor is None else largest * tensor, max(least_positive(scheme.scale), 2.0**-126)
+    if 2 <= scheme.element.max <= 2**9 and least < 1:
+        # Dividing is slow where a subnormal goes in or comes out. Any lesser maximum gets the least scale as well.
+        amax = amax.maximum((divisor * least).raw)
+    raised = (amax.bitcast(F32) / divisor).raw.maximum(F32.pattern(least))
     return cast(raised, FLOAT32, scheme.scale, overflow="saturate", never_nan=True)
 
 
@@ -79,23 +83,22 @@ def _divisors(scheme: Scheme) -> list[float]:
 
 
 def candidate_count(scheme: Scheme) -> int:
-    return len(_NEIGHBOURS.get(scheme.scale) or _divisors(scheme))
+    return 1 + sum(_NEIGHBOURS[scheme.scale]) if scheme.scale in _NEIGHBOURS else len(_divisors(scheme))
 
 
 def candidate(position: Value, amax: Value, scheme: Scheme, tensor: Value | None) -> Value:
     """The scale codes that "best" tries at a position. The first is the default rule's."""
-
-    def pick(choices: list[Value]) -> Value:
-        picked = choices[0]
-        for index, choice in enumerate(choices[1:], 1):
-            picked = select(position.equals(index), choice, picked)
-        return picked
-
     if scheme.scale not in _NEIGHBOURS:
-        return _quotient(amax, pick([constant(divisor, F32) for divisor in _divisors(scheme)]), scheme, tensor)
+        divisor = constant(0, F32)
+        for index, choice in enumerate(_divisors(scheme)):
+            divisor = select(position.equals(index), choice, divisor)
+        return _quotient(amax, divisor, scheme, tensor)
     least, most = (0, exponents.LARGEST) if scheme.scale == E8M0 else (1, largest_code(E4M3))
     default = scale_codes(amax, scheme, "floor", tensor).convert(S32)
-    step = pick([constant(step, S32) for step in _NEIGHBOURS[scheme.scale]])
+    # 0, then the steps down from the furthest, then those up.
+    below, _ = _NEIGHBOURS[scheme.scale]
+    later = position.convert(S32) - below
+    step = select(position.equals(0), 0, select(later > 0, later, later - 1))
     return (default + step).clamp(least, most).convert(U8)
 
 

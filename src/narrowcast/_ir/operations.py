@@ -178,6 +178,12 @@ OPERATIONS = {
         "a x b + c, rounded once. It needs `Target.multiply_add`.", Kind.LANEWISE, _uniform(3, *_FLOATS)
     ),
     "square_root": Operation("Rounded once.", Kind.LANEWISE, _uniform(1, "f")),
+    "rough_reciprocal": Operation(
+        "1 / a, within 1 ulp if both are normal. Targets may differ, so it must never decide a result.",
+        Kind.LANEWISE,
+        _uniform(1, "f"),
+        definition=lambda a: a.like(1) / a,
+    ),
     "minimum": Operation(
         "The lesser. For floats it is unspecified if either is NaN, or both are zeros.",
         Kind.LANEWISE,

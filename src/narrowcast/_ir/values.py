@@ -128,6 +128,9 @@ class Value:
     def square_root(self) -> Value:
         return node("square_root", self.type, self.lanes, (self,))
 
+    def rough_reciprocal(self) -> Value:
+        return node("rough_reciprocal", self.type, self.lanes, (self,))
+
     def leading_zeros(self) -> Value:
         return node("leading_zeros", self.type, self.lanes, (self,))
 

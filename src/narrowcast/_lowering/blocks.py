@@ -3,15 +3,16 @@
 import math
 from functools import partial
 
-from narrowcast._codecs import division, errors, exponents, short_lanes
+from narrowcast._codecs import division, errors, exponents, short_lanes, subnormals
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import Conversion, cast, to_float32
 from narrowcast._ir.control import rarely
 from narrowcast._ir.types import BF16, F32, U16
 from narrowcast._ir.values import Value, select
 from narrowcast._lowering.casts import encodes_in_short_lanes
+from narrowcast._lowering.scaled_casts import divide_tiny
 from narrowcast._lowering.target import Target
-from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, has_nan, least_positive
+from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format, has_nan, least_positive
 
 
 def lower_blocks(value: Value, target: Target) -> Value | None:
@@ -21,11 +22,12 @@ def lower_blocks(value: Value, target: Target) -> Value | None:
         element, random_bits = blocks.scheme.element, noise[0] if noise else None
         if source == BFLOAT16 and (short := _short_quotients(blocks, values, amax, rounding, target)) is not None:
             return cast(short, BFLOAT16, element, rounding, never_nan=True)
-        quotients = blocks.quotients(values, source, amax, rounding)
+        quotients = _quotients(blocks, values, source, amax, rounding, target)
         return cast(quotients, FLOAT32, element, rounding, noise=random_bits, never_nan=True)
     if value.operation == "block_decode":
         blocks, (codes,) = BlockScales.from_node(value)
-        return _products(blocks, codes, value.attribute[2], target)
+        wide = value.attribute[2]
+        return _with_tiny_scales_apart(blocks, codes, wide, _products(blocks, codes, wide, target), target)
     if value.operation == "run_errors":
         blocks, (values, amax) = BlockScales.from_node(value)
         return _run_errors(blocks, values, value.attribute[2], amax, target)
@@ -43,6 +45,16 @@ def _run_errors(blocks: BlockScales, values: Value, source: Format, amax: Value,
         return exact
     quick = errors_by(lambda column: division.divide_by_shortcut(column, divisors))
     return rarely(division.outside_shortcut(amax, divisors), exact, quick)
+
+
+def _quotients(blocks: BlockScales, values: Value, source: Format, amax: Value, rounding: str, target: Target) -> Value:
+    """Other scales than powers of two make a `scaled_divide`, which sees to subnormals itself."""
+    is_at_risk = target.slow_subnormals and blocks.scheme.scale == E8M0 and source != FLOAT16
+    if not (is_at_risk and division.shortcut_suits(blocks.scheme.element, rounding)):
+        return blocks.quotients(values, source, amax, rounding)
+    dividends, divisors = to_float32(values, source), blocks.divisors(amax)
+    usual = blocks.quotients(subnormals.flushed(dividends), FLOAT32, amax, rounding)
+    return rarely(divisors.raw < F32.pattern(2.0**-50), divide_tiny(dividends, divisors, amax), usual)
 
 
 def _pairs_share_scales(blocks: BlockScales, values: Value) -> bool:
@@ -66,6 +78,8 @@ def _short_quotients(blocks: BlockScales, values: Value, amax: Value, rounding: 
     general = short_lanes.to_odd(values, lambda floats: blocks.quotients(floats, FLOAT32, amax, rounding))
     if not is_exact:
         return general
+    if target.slow_subnormals:
+        general = short_lanes.to_odd(values, lambda floats: divide_tiny(floats, blocks.divisors(amax), amax))
     # A block of zeros has the least scale. Dividing it by 1 keeps it on the quick path.
     scale_codes = select(amax > 0, blocks.codes, BFLOAT16.bias)
     is_tiny = scale_codes < short_lanes.LEAST_DIVIDING_EXPONENT
@@ -79,11 +93,29 @@ def _may_overflow(blocks: BlockScales, wide: Format) -> Value:
     return (blocks.values.raw & 0x7FFFFFFF) > F32.pattern(min(power_below_limit, FLOAT32.max))
 
 
+def _with_tiny_scales_apart(blocks: BlockScales, codes: Value, wide: Format, usual: Value, target: Target) -> Value:
+    """The `usual` products, but by another way where some may be subnormal and that would be slow."""
+    scheme, element = blocks.scheme, blocks.scheme.element
+    least_safe = 2.0**-126 / min(least_positive(element), 1)
+    may_be_tiny = scheme.two_level or least_positive(scheme.scale) < least_safe
+    suits = _is_plain_product(blocks) and least_positive(element) >= 2.0**-50 and 1 <= element.max < 2.0**50
+    if not (target.slow_subnormals and may_be_tiny and suits):
+        return usual
+    magnitudes = blocks.values.raw & 0x7FFFFFFF
+    is_large = magnitudes > F32.pattern(min(subnormals.LARGEST_LIFTABLE, wide.max) / (4 * element.max))
+    small = cast(subnormals.small_products(to_float32(codes, element), blocks.values), FLOAT32, wide)
+    return rarely((magnitudes < F32.pattern(least_safe)).any() & ~is_large.any(), small, usual)
+
+
+def _is_plain_product(blocks: BlockScales) -> bool:
+    """Whether a value is only its code times a scale."""
+    return blocks.parts.keys() <= {"scales", "tensor_scale"}
+
+
 def _products(blocks: BlockScales, codes: Value, wide: Format, target: Target) -> Value:
     """Saturation costs more than the product, so it is left to the rare steps that may need it."""
     careful = blocks.products(codes, wide)
-    if not blocks.parts.keys() <= {"scales", "tensor_scale"}:
-        # The forms below are only a code times a scale.
+    if not _is_plain_product(blocks):
         return careful
     element, scale = blocks.scheme.element, blocks.values
     may_overflow = _may_overflow(blocks, wide)

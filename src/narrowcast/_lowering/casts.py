@@ -119,8 +119,16 @@ def _from_short_float(codes: Value, conversion: Conversion, target: Target) -> V
     if not isinstance(wanted, FloatFormat) or not encodes_in_short_lanes(conversion, target):
         return None
     if target.words:
-        return floats.encode_by_adding(Unrounded.of(codes, source), LANE_TYPES[source], wanted, conversion)
+        return _encode_with_floats(Unrounded.of(codes, source), wanted, conversion, target)
     return short_lanes.encode_by_doubling(Unrounded.of(codes, source), wanted, conversion)
+
+
+def _encode_with_floats(unrounded: Unrounded, wanted: FloatFormat, conversion: Conversion, target: Target) -> Value:
+    source = conversion.source
+    assert isinstance(source, FloatFormat)
+    by_lines = target.words and target.multiply_add and floats.lines_suit(source, wanted, conversion.overflow)
+    encode = floats.encode_by_lines if by_lines else floats.encode_by_adding
+    return encode(unrounded, LANE_TYPES[source], wanted, conversion)
 
 
 def encodes_in_short_lanes(conversion: Conversion, target: Target) -> bool:
@@ -159,7 +167,7 @@ def _from_long_float(codes: Value, conversion: Conversion, noise: Value | None, 
         return floats.shorten(unrounded, conversion)
     if nearest and target.floats:
         if isinstance(wanted, FloatFormat) and floats.adder_can_round(FLOAT32, wanted, conversion.overflow):
-            return floats.encode_by_adding(unrounded, F32, wanted, conversion)
+            return _encode_with_floats(unrounded, wanted, conversion, target)
         if isinstance(wanted, IntFormat) and integers.adder_can_count(wanted):
             return integers.encode_by_adding(unrounded, wanted, conversion)
     return portable.encode(unrounded, conversion, noise)

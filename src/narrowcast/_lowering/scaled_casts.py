@@ -1,6 +1,6 @@
 """Replace scaled casts and scaled divisions by their quickest forms."""
 
-from narrowcast._codecs import division, short_lanes
+from narrowcast._codecs import division, short_lanes, subnormals
 from narrowcast._codecs.conversion import cast
 from narrowcast._codecs.scaled_casts import ScaledCast
 from narrowcast._ir.control import rarely
@@ -56,4 +56,17 @@ def lower_scaled_divide(value: Value, target: Target) -> Value | None:
     exact = dividends / divisors.spread_over(dividends)
     if not (target.multiply_add and division.shortcut_suits(*value.attribute)):
         return exact
-    return rarely(division.outside_shortcut(largest, divisors), exact, division.divide_by_shortcut(dividends, divisors))
+    careful = exact
+    if target.slow_subnormals:
+        # What is flushed would encode as zero, since the shortcut's divisors are 2^-50 at least.
+        careful, dividends = divide_tiny(dividends, divisors, largest), subnormals.flushed(dividends)
+    return rarely(
+        division.outside_shortcut(largest, divisors), careful, division.divide_by_shortcut(dividends, divisors)
+    )
+
+
+def divide_tiny(dividends: Value, divisors: Value, largest: Value) -> Value:
+    """As `scaled_divide`, for a format that the shortcut suits. It is quick where either side is subnormal."""
+    exact = dividends / divisors.spread_over(dividends)
+    quick = division.divide_by_shortcut(subnormals.lifted(dividends), subnormals.lifted(divisors))
+    return rarely(division.outside_lifted_shortcut(largest, divisors), exact, quick)

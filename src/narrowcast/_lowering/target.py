@@ -42,6 +42,8 @@ class Target:
     """Whether float32 and float64 arithmetic follow IEEE 754. If not, integer code stands in for it."""
     multiply_add: bool = False
     """Whether a fused multiply-add is there, and three of them beat a division."""
+    slow_subnormals: bool = False
+    """Whether to steer products and quotients clear of subnormals. It needs `multiply_add`."""
     long_integers: bool = True
     """Whether there are 64-bit integers."""
     table_bits: int = 0

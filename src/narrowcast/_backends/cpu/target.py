@@ -79,5 +79,7 @@ class Processor:
             operations=frozenset({"saturating_subtract"}),
             peepholes=(interleave_in_two_steps,) if lacks_only_vbmi else (),
             multiply_add=bool(self.features & {"fma", "neon"}),
+            # Intel's processors call microcode for each one. AMD's do not.
+            slow_subnormals="fma" in self.features and not self.name.startswith("znver"),
             table_bits=self.byte_shuffle.index_bits if self.native else 0,
         )

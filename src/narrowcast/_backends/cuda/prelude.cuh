@@ -26,12 +26,17 @@ INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     return picked;
 }
 
+INLINE float rough_reciprocal(float value) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+    return reciprocal;
+}
+
 // A balanced tree of adjacent pairs over WIDTH threads, each of which gets the answer.
 template <u32 WIDTH, class T, class Combine> INLINE T reduce_within_warp(T value, Combine combine) {
-    // Other groups of this warp may have left the kernel already.
-    const u32 mask = (0xffffffffu >> (32 - WIDTH)) << (threadIdx.x % 32 / WIDTH * WIDTH);
+    // A shuffle does not wait for threads that have left the kernel. A mask of the group alone would cost a dozen steps.
 #pragma unroll
-    for (u32 distance = 1; distance < WIDTH; distance *= 2) value = combine(value, __shfl_xor_sync(mask, value, distance));
+    for (u32 distance = 1; distance < WIDTH; distance *= 2) value = combine(value, __shfl_xor_sync(~0u, value, distance));
     return value;
 }
 

@@ -44,6 +44,13 @@ def _from_two_floats(suffix: str, result: str) -> Instruction:
     return _ptx(f"cvt_{suffix.replace('.', '_')}_f32", 2, f"cvt.{suffix}.f32 %0, %1, %2;", result, "f:b", "f:a")
 
 
+def _from_four_floats(suffix: str) -> Instruction:
+    """Joined like this, the second conversion takes in the first one's result, and no instruction is spent on it."""
+    halves = f"cvt.{suffix}.f32 low, %1, %2; cvt.{suffix}.f32 high, %3, %4;"
+    text = f"{{ .reg .b16 low, high; {halves} mov.b32 %0, {{low, high}}; }}"
+    return _ptx(f"cvt_{suffix.replace('.', '_')}_f32_twice", 4, text, "r", "f:b", "f:a", "f:d", "f:c")
+
+
 _HALF_TO_FLOAT = _ptx("cvt_f32_f16", 1, "cvt.f32.f16 %0, %1;", "f", "h:a")
 _FLOAT_TO_INT8 = _ptx("cvt_rni_sat_s8_f32", 1, "cvt.rni.sat.s8.f32 %0, %1;", "r", "f:a")
 # FP4's instructions take or give a single byte, for which inline assembly has no constraint.
@@ -108,7 +115,8 @@ def _float_casts(names: dict[Format, str]) -> NativeCast:
             pairs = _FLOATS_TO_E2M1(U8, codes.padded(round_up(codes.lanes, 2))).bitcast(U16)
             return (pairs & 0xF | pairs << 4 & 0xF00).bitcast(U8)[: codes.lanes]
         if source == FLOAT32:
-            return _from_two_floats(suffix, "h")(U8, codes) & ((1 << wanted.bits) - 1)
+            instruction = _from_four_floats(suffix) if codes.lanes % 4 == 0 else _from_two_floats(suffix, "h")
+            return instruction(U8, codes) & ((1 << wanted.bits) - 1)
         return None
 
     return convert
@@ -129,16 +137,21 @@ def _pairs(architecture: int) -> dict[tuple[str, Type], Instruction]:
     def binary(text: str) -> Instruction:
         return _ptx(text.replace(".", "_"), 2, f"{text} %0, %1, %2;", "r", "r:a", "r:b")
 
+    def fused(kind: str) -> Instruction:
+        return _ptx(f"multiply_add_{kind}x2", 2, f"fma.rn.{kind}x2 %0, %1, %2, %3;", "r", "r:a", "r:b", "r:c")
+
     if architecture < 80:
         return {}
     pairs = {("add", F16): binary("add.rn.f16x2"), ("multiply", F16): binary("mul.rn.f16x2")}
     if architecture < 90:
         # Ampere has only the fused form. Adding -0 changes nothing, not even a zero's sign.
-        fused = "{ .reg .b32 zeros; mov.b32 zeros, 0x80008000; fma.rn.bf16x2 %0, %1, %2, zeros; }"
-        return pairs | {("multiply", BF16): _ptx("fma_rn_bf16x2", 2, fused, "r", "r:a", "r:b")}
+        product = "{ .reg .b32 zeros; mov.b32 zeros, 0x80008000; fma.rn.bf16x2 %0, %1, %2, zeros; }"
+        return pairs | {("multiply", BF16): _ptx("fma_rn_bf16x2", 2, product, "r", "r:a", "r:b")}
     return pairs | {
         ("add", BF16): binary("add.rn.bf16x2"),
         ("multiply", BF16): binary("mul.rn.bf16x2"),
+        ("multiply_add", BF16): fused("bf16"),
+        ("multiply_add", F16): fused("f16"),
         ("minimum", U16): binary("min.u16x2"),
         ("maximum", U16): binary("max.u16x2"),
     }
@@ -156,5 +169,12 @@ def cuda_target(name: str, native: bool = True) -> Target:
     if native and architecture >= 100 and name.endswith(("a", "f")):
         casts += [_float_casts(_BLACKWELL), _exponent_casts]
     return Target(
-        name, tuple(casts), _pairs(architecture), multiply_add=True, table_bits=4, words=True, permutes_bytes=True
+        name,
+        tuple(casts),
+        _pairs(architecture),
+        operations=frozenset({"rough_reciprocal"}),
+        multiply_add=True,
+        table_bits=4,
+        words=True,
+        permutes_bytes=True,
     )
