@@ -11,6 +11,7 @@ from narrowcast._api.quantize_plans import FakeQuantizePlan, QuantizePlan, check
 from narrowcast._api.quantized import Quantized, arrays_of, check_parts
 from narrowcast._api.results import Result, result_of
 from narrowcast._api.scalars import TensorScaleLike
+from narrowcast._api.traced import Returnable
 from narrowcast._arrays.adoption import adopt_view
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Run
@@ -75,6 +76,8 @@ def fake_quantize(
 def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None, backend: str | None = None) -> Array:
     """Each code's value times its block's scale, in a wide `dtype`. Finite products saturate at its range."""
     if not isinstance(q, Quantized):
+        if isinstance(q, Returnable):
+            q.refuse()
         raise TypeError(f"q must be a Quantized, not {type(q).__name__}")
     library, data, strides = adopt_view(q.data)
     operands = {"data": data}

@@ -36,12 +36,17 @@ def result_name(position: int) -> str:
     return f"result{position}"
 
 
+def _is_among(shape: Shape, *others: Shape) -> bool:
+    # Python compares tuples of unequal lengths item by item, and torch would then guard on lengths that it traces.
+    return any(len(shape) == len(other) and shape == other for other in others)
+
+
 def _full_shape(arrays: Mapping[str, ArrayType]) -> Shape:
     """The shape of which each array has all, or the last axis, or all but the last axis, or nothing."""
     shapes = [array.shape for array in arrays.values() if array.shape]
     full = max(shapes, key=lambda shape: (len(shape), shape[-1] != 1), default=())
     for shape in shapes:
-        if shape not in (full, full[-1:], (*full[:-1], 1)):
+        if not _is_among(shape, full, full[-1:], (*full[:-1], 1)):
             raise ValueError(
                 f"a kernel's arrays must have equal shapes, not {full} and {shape}. An array may also be 0-d, a vector "
                 "as long as the last axis, or a column with one entry for each row"
@@ -50,7 +55,7 @@ def _full_shape(arrays: Mapping[str, ArrayType]) -> Shape:
 
 
 def _place(shape: Shape, full: Shape) -> Place:
-    if shape == full or (shape and shape == full[-1:]):
+    if _is_among(shape, full, full[-1:]):
         return "elements"
     return "rows" if shape else "memory"
 
@@ -59,7 +64,7 @@ def _broadcast(view: View, shape: Shape) -> View:
     """A vector or a column, as a view of the full shape."""
     if view.shape == shape:
         return view
-    if len(view.shape) == 1:
+    if view.shape == shape[-1:]:
         return View(shape, (0,) * (len(shape) - 1) + view.strides, view.itemsize)
     return View(shape, (*view.strides[:-1], 0), view.itemsize)
 

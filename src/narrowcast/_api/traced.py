@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from narrowcast._api.arguments import checked_overflow, checked_rounding, one_of, value_type
+from narrowcast._arrays.adoption import register
 from narrowcast._codecs.exponential import exp
 from narrowcast._ir.types import BOOL, unsigned
 from narrowcast._ir.values import Value
@@ -21,6 +22,8 @@ from narrowcast._kernels.user.graphs import NOISE
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FORMATS, INT8, Format, FormatLike, get_format
 from narrowcast._spec.rounding import Stochastic
+
+_ONLY_RETURNED = "inside a kernel, the result of quantize can only be returned"
 
 
 def type_name(type: ValueType) -> str:
@@ -46,7 +49,21 @@ def as_number(value: Any) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
+class Returnable:
+    """A result, such as that of `quantize`, with which a function cannot go on to compute."""
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(_ONLY_RETURNED)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_ONLY_RETURNED}: it has no {name}")
+
+
 def typed(value: Any) -> Typed:
+    if isinstance(value, Returnable):
+        value.refuse()
     if isinstance(value, Traced):
         return value._typed
     if (number := as_number(value)) is None:
@@ -172,3 +189,10 @@ class Traced:
         )
 
     __index__ = __int__ = __float__ = __iter__ = __len__ = __getitem__ = __array__ = _refuse
+
+
+def _refuse_call(value: Any) -> NoReturn:
+    raise TypeError("inside a kernel, quantize is the only call that takes a traced value: use .to() to convert one")
+
+
+register(Traced, _refuse_call)

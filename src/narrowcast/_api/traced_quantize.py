@@ -1,11 +1,11 @@
 """`quantize` of a traced value, inside a user's function."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from narrowcast._api.quantize_plans import checked_work
 from narrowcast._api.scalars import TENSOR_SCALE, scale_bits
-from narrowcast._api.traced import Traced, refuse_literal_seed, typed
+from narrowcast._api.traced import Returnable, Traced, refuse_literal_seed, typed
 from narrowcast._ir.types import U32
 from narrowcast._ir.values import patterns
 from narrowcast._kernels.blocks.quantize import Quantize
@@ -18,14 +18,10 @@ from narrowcast._spec.rounding import is_array
 _NOT_KNOWN_YET = Inputs((), None)
 
 
-class TracedQuantized(NamedTuple):
-    """It can only be returned."""
-
+@dataclass(frozen=True)
+class TracedQuantized(Returnable):
     work: Quantize
     axis: Any
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"inside a kernel, the result of quantize can only be returned: it has no {name}")
 
     def bound(self, inputs: Inputs, result: str) -> Quantize:
         """The work, once it is known where the function's inputs are."""
@@ -56,6 +52,8 @@ def quantize(
 ) -> TracedQuantized:
     if out is not None or backend is not None:
         raise TypeError("inside a kernel, quantize takes no out or backend: pass them to the kernel")
+    if isinstance(axis, Traced):
+        raise TypeError("axis must be written in the kernel's function: a number that is passed to it is traced")
     refuse_literal_seed(rounding)
     value = settled(typed(x))
     source = ComputedSource(value.type, stored_codes(value), _NOT_KNOWN_YET)

@@ -49,7 +49,7 @@ def trace(function: Callable[..., Any], described: Sequence[Any], keywords: Sequ
         values = [Traced(inputs[place].traced) if place in inputs else each for place, each in enumerate(described)]
         split = len(values) - len(keywords)
         returned = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
-        returns_tuple = isinstance(returned, tuple) and not isinstance(returned, TracedQuantized)
+        returns_tuple = isinstance(returned, tuple)
         parts = returned if returns_tuple else (returned,)
         if not parts or not all(
             isinstance(part, Traced | TracedQuantized) or as_number(part) is not None for part in parts

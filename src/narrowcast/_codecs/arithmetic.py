@@ -85,7 +85,7 @@ def square_root(bits: Value) -> Value:
         remainder, radicand = remainder << 2 | radicand >> 24, radicand << 2 & 0x3FFFFFF
         trial = root << 2 | 1
         is_short = remainder < trial
-        root, remainder = root << 1 | (~is_short).convert(U32), select(is_short, remainder, remainder - trial)
+        root, remainder = root << 1 | select(is_short, 0, root.like(1)), select(is_short, remainder, remainder - trial)
     rounded = _assemble((field + 127) >> 1, root << 4 | remainder.minimum(1))
     special = select(magnitude.equals(0) | bits.equals(_INFINITY), bits, _NAN)
     return select(bits - 1 < _INFINITY - 1, rounded, special)

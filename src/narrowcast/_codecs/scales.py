@@ -29,7 +29,8 @@ _NEIGHBOURS: dict[Format, tuple[int, int]] = {E8M0: (1, 1), E4M3: (2, 6)}
 def tensor_scale(largest: Value, scheme: Scheme) -> Value:
     """A two-level scheme's scale, from the array's largest finite magnitude."""
     quotient = largest.bitcast(F32) / (scheme.element.max * scheme.scale.max)
-    return select(largest > 0, quotient.raw.maximum(F32.pattern(LEAST_TENSOR_SCALE)), F32.pattern(1)).bitcast(F32)
+    bits = quotient.raw.clamp(F32.pattern(LEAST_TENSOR_SCALE), F32.pattern(LARGEST_TENSOR_SCALE))
+    return select(largest > 0, bits, F32.pattern(1)).bitcast(F32)
 
 
 def with_nan(codes: Value, bad: Value, scheme: Scheme) -> Value:

@@ -98,8 +98,11 @@ class View(NamedTuple):
 
     @property
     def _outer(self) -> list[tuple[int, int]]:
-        inner_axes = 2 if self.is_transposed else 1
-        return _merged(self.shape[:-inner_axes], self.strides[:-inner_axes])
+        if self.is_transposed:
+            return _merged(self.shape[:-2], self.strides[:-2])
+        axes = _merged(self.shape[:-1], self.strides[:-1])
+        # A broadcast vector has one row, whatever its index.
+        return axes if any(stride for _, stride in axes) else []
 
     @property
     def is_one_row(self) -> bool:
@@ -139,5 +142,4 @@ def _merged(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int
         if axes and axes[-1][1] == length * stride:
             length *= axes.pop()[0]
         axes.append((length, stride))
-    # A broadcast vector has one row, whatever its index.
-    return axes if any(stride for _, stride in axes) else []
+    return axes

@@ -7,13 +7,13 @@ from narrowcast._ir.operations import Kind
 from narrowcast._ir.values import Value, concatenate, node, shuffle
 from narrowcast._spec.numbers import is_power_of_two
 
-_LONGEST = 64
+_SHORTEST, _LONGEST = 16, 64
 
 
 def _is_joined(value: Value) -> bool:
     if value.operation != "shuffle" or len({operand.lanes for operand in value.operands}) > 1:
         return False
-    return len(value.operands) > 1 and value is concatenate(value.operands)
+    return len(value.operands) > 1 and value.operands[0].lanes >= _SHORTEST and value is concatenate(value.operands)
 
 
 def _piece(value: Value, position: int, count: int) -> Value:
