@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
-from narrowcast._arrays.adoption import adopt_view
+from narrowcast._arrays.adoption import adopt_view, array_adopters
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._ir.types import BOOL, signed, unsigned
 from narrowcast._kernels.operands import Scalar, ValueType
@@ -123,6 +123,7 @@ def check_library(name: str, found: Library, library: Library, model: str) -> No
 
 def adopt_beside(name: str, array: Any, library: Library, model: str) -> tuple[Array, Shape | None]:
     """A further array of a call, which must be of the same library as `model`; and its strides, if it is a view."""
-    found, adopted, strides = adopt_view(array)
-    check_library(name, found, library, model)
+    found, adopted, strides = array_adopters.get(type(array), adopt_view)(array)
+    if found is not library:
+        check_library(name, found, library, model)
     return adopted, strides

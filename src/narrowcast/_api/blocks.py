@@ -8,11 +8,11 @@ from narrowcast._api.dispatch import dispatched
 from narrowcast._api.inputs import ArrayType, copying_first, views_and_copies
 from narrowcast._api.plans import Plan, backend_for, cached, planned, prepare, skip
 from narrowcast._api.quantize_plans import FakeQuantizePlan, QuantizePlan, checked_work
-from narrowcast._api.quantized import Quantized, arrays_of, check_parts
+from narrowcast._api.quantized import Quantized, check_parts
 from narrowcast._api.results import Result, result_of
 from narrowcast._api.scalars import TensorScaleLike
 from narrowcast._api.traced import Returnable
-from narrowcast._arrays.adoption import adopt_view
+from narrowcast._arrays.adoption import adopt_view, array_adopters
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Run
 from narrowcast._backends.cuts import Arrays
@@ -79,7 +79,7 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
         if isinstance(q, Returnable):
             q.refuse()
         raise TypeError(f"q must be a Quantized, not {type(q).__name__}")
-    library, data, strides = adopt_view(q.data)
+    library, data, strides = array_adopters.get(type(q.data), adopt_view)(q.data)
     operands = {"data": data}
     types = [("data", data.dtype, data.shape, strides)]
     for name in _FURTHER_PARTS:
@@ -91,10 +91,10 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
     if out is None:
         out = result.allocate()
     else:
-        result.check(out, list(arrays_of(q).values()))
+        result.check(out, [getattr(q, name) for name in operands])
     operands["result"] = out
     run(operands)
-    return library.deliver(out)
+    return result.deliver(out)
 
 
 @cached

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from narrowcast._api.inputs import ArrayType, copying_first, views_and_copies
-from narrowcast._api.plans import Plan, backend_for, prepare, skip
+from narrowcast._api.plans import Plan, backend_for, inputs_as_given, prepare, skip
 from narrowcast._api.results import Result
 from narrowcast._arrays.library import Array, Shape
 from narrowcast._backends.base import Run
@@ -36,8 +36,7 @@ class ElementPlan(Plan[Array]):
         if out is None:
             out = result.allocate()
         else:
-            scalars = [operand for name, operand in operands.items() if name != "source"]
-            result.check(out, [given, *scalars], self._in_place)
+            result.check(out, inputs_as_given(operands, given), self._in_place)
         operands["result"] = out
         self.run(operands)
-        return result.library.deliver(out)
+        return result.deliver(out)

@@ -13,9 +13,9 @@ from narrowcast import _settings
 from narrowcast._api.arguments import one_of
 from narrowcast._api.dispatch import Call, public_function
 from narrowcast._api.inputs import ArrayType
-from narrowcast._api.scalars import SCALE_RANGES, bind_scale, bind_seed
+from narrowcast._api.scalars import SCALE_RANGES, bind_seed, scale_binder
 from narrowcast._api.traced import Traced
-from narrowcast._arrays.adoption import adopt_view
+from narrowcast._arrays.adoption import adopt_view, array_adopters
 from narrowcast._arrays.library import Adopter, Array, Library, Shape
 from narrowcast._backends.base import Backend, Operands, Run
 from narrowcast._backends.selection import BACKENDS, select_backend
@@ -32,10 +32,17 @@ _CACHED_PLANS = 2048
 class Plan(ABC, Generic[_Result]):
     @abstractmethod
     def execute(self, operands: dict[str, Any], given: Any, out: Array) -> _Result:
-        """`operands` has the input as "source", and the scalars.
+        """`operands` has the input as "source", and then the scalars.
 
         `given` is the input before any contiguous copy, to check that `out` does not overlap it.
         """
+
+
+def inputs_as_given(operands: dict[str, Any], given: Any) -> list[Any]:
+    """What `out` must not overlap, from the arguments of `Plan.execute`."""
+    inputs = [*operands.values()]
+    inputs[0] = given
+    return inputs
 
 
 def cached(make: Callable[_Parameters, _Made]) -> Callable[_Parameters, _Made]:
@@ -62,16 +69,21 @@ class _Cache(Generic[_Made]):
     def find(self, /, *arguments: Any, **options: Any) -> _Made:
         try:
             found, records = self.by_equality(*arguments, **options)
-            for position, record in records:
-                given = (*arguments, *options.values())
-                # An equal record may have other names. Most calls pass the same object, and need not look.
-                if given[position] is not record:
-                    return self._by_names(format_names(given), *arguments, **options)
-            return found
+            if not records or _are_the_same(records, (*arguments, *options.values()) if options else arguments):
+                return found
+            return self._by_names(format_names((*arguments, *options.values())), *arguments, **options)
         except TypeError:
             pass
         # Perhaps an argument had no hash. The checks say what is wrong with it.
         return self._make(*arguments, **options)
+
+
+def _are_the_same(records: list[tuple[int, Any]], given: tuple[Any, ...]) -> bool:
+    """An equal record may have other names. Most calls pass the same object, and need not look at them."""
+    for position, record in records:  # noqa: SIM110 - a generator would double the time
+        if given[position] is not record:
+            return False
+    return True
 
 
 def planned(
@@ -82,13 +94,14 @@ def planned(
     It runs only when its plan is not cached, so it sees no array or scale. Its first argument arrives as an
     `ArrayType`, and a scale or a `Stochastic` as a `Scalar`. `out` goes straight to the plan's `execute`.
 
-    `in_kernel` takes the call's place when the first argument is a traced value.
+    `adopt` is for a first argument that is not an array, such as a list. `in_kernel` takes the call's place when it
+    is a traced value.
     """
 
     def decorate(make_plan: Callable[..., Plan[_Result]]) -> Callable[..., _Result]:
         signature = inspect.signature(make_plan)
         scales = {
-            name: SCALE_RANGES[parameter.annotation]
+            name: scale_binder(name, SCALE_RANGES[parameter.annotation])
             for name, parameter in signature.parameters.items()
             if parameter.annotation in SCALE_RANGES
         }
@@ -103,9 +116,10 @@ def planned(
         by_equality = cache.by_equality
 
         def direct(first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> _Result:
-            if type(first) is Traced and in_kernel:
+            kind = type(first)
+            if kind is Traced and in_kernel:
                 return cast(_Result, in_kernel(first, *arguments, **options))
-            library, source, strides = adopt(first)
+            library, source, strides = array_adopters.get(kind, adopt)(first)
             operands, out = {"source": source}, None
             if options:
                 options = options.copy()
@@ -113,17 +127,19 @@ def planned(
                     out = options.pop("out", None)
                 for name in scales:
                     if (value := options.get(name)) is not None:
-                        options[name] = bind_scale(name, value, scales[name], library, operands)
+                        options[name] = scales[name](value, library, operands)
                 if takes_rounding and type(options.get("rounding")) is Stochastic:
                     options["rounding"] = bind_seed(options["rounding"], library, operands)
-            needs_find: object
-            # Most calls name their formats by strings, and a small one would notice the cost of `find`.
+            dtype, shape = source.dtype, source.shape
+            # This is the usual way through `find`, whose call a small conversion would notice.
             try:
-                plan, needs_find = by_equality(library, source.dtype, source.shape, strides, *arguments, **options)
+                plan, records = by_equality(library, dtype, shape, strides, *arguments, **options)
             except TypeError:
-                needs_find = True
-            if needs_find:
-                plan = cache.find(library, source.dtype, source.shape, strides, *arguments, **options)
+                plan = None
+            if plan is None or (
+                records and not _are_the_same(records, (library, dtype, shape, strides, *arguments, *options.values()))
+            ):
+                plan = cache.find(library, dtype, shape, strides, *arguments, **options)
             return plan.execute(operands, first, out)
 
         (result_type,) = get_args(signature.return_annotation)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from narrowcast._api.arguments import checked_rounding, one_of, own_format
 from narrowcast._api.inputs import ArrayType, copying_first
-from narrowcast._api.plans import Plan, backend_for, skip
+from narrowcast._api.plans import Plan, backend_for, inputs_as_given, skip
 from narrowcast._api.quantize_runs import Launches, add_quantize
 from narrowcast._api.quantized import Quantized
 from narrowcast._api.quantized_results import QuantizedResult
@@ -107,10 +107,10 @@ class FakeQuantizePlan(Plan[Array]):
         if out is None:
             out = result.allocate()
         else:
-            result.check(out, [given, *(operand for name, operand in operands.items() if name != "source")])
+            result.check(out, inputs_as_given(operands, given))
         operands["result"] = out
         self._run(operands)
-        return result.library.deliver(out)
+        return result.deliver(out)
 
 
 class QuantizePlan(Plan[Quantized]):
@@ -122,9 +122,9 @@ class QuantizePlan(Plan[Quantized]):
     def execute(self, operands: dict[str, Any], given: Any, out: Any) -> Quantized:
         result = self._result
         if out is None:
-            result.allocate(operands)
+            q = result.allocate(operands)
             self._run(operands)
-            return result.deliver(operands)
+            return result.deliver(q)
         result.take(out, operands, [given, operands.get("seed")], operands.get("tensor_scale"))
         self._run(operands)
         return out  # type: ignore[no-any-return]

@@ -1,16 +1,19 @@
 """The Quantized that a call returns: a new one, or the caller's `out`."""
 
+from operator import attrgetter
 from typing import Any
 
 from narrowcast._api.arguments import adopt_beside
 from narrowcast._api.quantized import Quantized, arrays_of, check_parts, part_types, unchecked_quantized
 from narrowcast._api.results import result_of
-from narrowcast._arrays.library import Library, Shape
+from narrowcast._arrays.library import Library, QuickClaim, Shape, decline
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._spec.formats import get_format
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.rounding import is_array
 from narrowcast._spec.schemes import Scheme
+
+_new, _store = object.__new__, object.__setattr__
 
 
 def check_quantized_fit(out: Any, scheme: Scheme, shape: Shape, swizzled: bool) -> None:
@@ -28,38 +31,53 @@ class QuantizedResult:
     def __init__(self, library: Library, work: Quantize, shape: Shape) -> None:
         self._library, self._scheme, self._shape = library, work.scheme, shape
         self._swizzled = work.swizzled is not None
-        self._buffers = [(part.name, work.buffer_of(part.name)) for part in parts_of(work.scheme)]
+        parts = parts_of(work.scheme)
+        self._buffers = [work.buffer_of(part.name) for part in parts]
+        self._arrays_of = attrgetter(*(part.name for part in parts))
         self._allocators = []
-        for part in parts_of(work.scheme):
+        for part, buffer in zip(parts, self._buffers, strict=True):
             result = result_of(library, part.shape(work.scheme, shape, self._swizzled), get_format(part.dtype))
-            self._allocators.append((work.buffer_of(part.name), result.allocate))
+            self._allocators.append((part.name, buffer, result.allocate))
+        self._attributes = vars(unchecked_quantized(work.scheme, shape, {}, self._swizzled))
         self._checked_types: Any = None
+        self._quick_claim: QuickClaim = decline
 
-    def allocate(self, operands: dict[str, Any]) -> None:
-        for buffer, allocate in self._allocators:
-            operands[buffer] = allocate()
+    def allocate(self, operands: dict[str, Any]) -> Quantized:
+        """A new one, whose arrays are put among the operands."""
+        # All at once, since to set each attribute past `Quantized.__setattr__` would take as long as a launch.
+        attributes = self._attributes.copy()
+        for name, buffer, allocate in self._allocators:
+            attributes[name] = operands[buffer] = allocate()
+        q: Quantized = _new(Quantized)
+        _store(q, "__dict__", attributes)
+        return q
 
-    def deliver(self, operands: dict[str, Any]) -> Quantized:
-        deliver, arrays = self._library.deliver, {}
-        for name, buffer in self._buffers:
-            arrays[name] = deliver(operands[buffer])
+    def deliver(self, q: Quantized) -> Quantized:
+        """What `allocate` returned, once it is written, as the caller's kind of arrays."""
+        if not self._library.converts_results:
+            return q
+        arrays = {name: self._library.deliver(array) for name, array in arrays_of(q).items()}
         return unchecked_quantized(self._scheme, self._shape, arrays, self._swizzled)
 
     def take(self, out: Any, operands: dict[str, Any], inputs: list[Any], tensor_scale: Any = None) -> None:
         """Check `out`, and put its arrays among the operands. `inputs` are as the caller gave them."""
-        library = self._library
         check_quantized_fit(out, self._scheme, self._shape, self._swizzled)
-        arrays = arrays_of(out)
+        # To quantize again with the same tensor scale is natural, and the kernel writes the value that it read.
+        if tensor_scale is not None and tensor_scale is not out.tensor_scale:
+            inputs = [*inputs, tensor_scale]
+        arrays = self._arrays_of(out)
+        if not self._quick_claim(arrays, inputs):
+            self._check_and_claim(out, inputs)
+        for position, buffer in enumerate(self._buffers):
+            operands[buffer] = arrays[position]
+
+    def _check_and_claim(self, out: Quantized, inputs: list[Any]) -> None:
+        library, arrays = self._library, arrays_of(out)
         for name, array in arrays.items():
             adopt_beside(f"out.{name}", array, library, "the input")
         # Checked again, because torch lets a tensor's shape change in place.
         if (types := part_types(arrays)) != self._checked_types:
             check_parts(self._scheme, self._shape, types, self._swizzled)
             self._checked_types = types
-        others = [given for given in inputs if is_array(given)]
-        # To quantize again with the same tensor scale is natural, and the kernel writes the value that it read.
-        if tensor_scale is not out.tensor_scale and is_array(tensor_scale):
-            others.append(tensor_scale)
-        library.claim_all(list(arrays.values()), others)
-        for name, buffer in self._buffers:
-            operands[buffer] = arrays[name]
+        library.claim_all(list(arrays.values()), [given for given in inputs if is_array(given)])
+        self._quick_claim = library.quick_claim(list(arrays.values()))

@@ -4,20 +4,23 @@ One plan serves every value of them. So binding one puts its value among the lau
 which tells the plan only its name and whether it is in memory.
 """
 
+import functools
 import numbers
+import struct
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from narrowcast._api.arguments import check_library
-from narrowcast._arrays.adoption import adopt
+from narrowcast._arrays.adoption import adopt_view, array_adopters
 from narrowcast._arrays.library import Array, Library
 from narrowcast._backends.device import HOST, META
 from narrowcast._codecs.scales import LARGEST_TENSOR_SCALE, LEAST_TENSOR_SCALE
 from narrowcast._kernels.operands import Scalar
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import FLOAT32, FORMATS
-from narrowcast._spec.numbers import float32_bits
+from narrowcast._spec.numbers import float32_bits, float32_value
 from narrowcast._spec.rounding import Stochastic, is_array
 
 
@@ -39,10 +42,29 @@ SCALE_RANGES: dict[Any, ScaleRange] = {ScaleLike: ANY_SCALE, TensorScaleLike: TE
 """By the annotation of a call's parameter."""
 
 
-def bind_scale(name: str, value: Any, limits: ScaleRange, library: Library, operands: dict[str, Any]) -> Scalar:
-    in_memory = type(value) is not float and is_array(value)
-    operands[name] = _checked_array(name, value, "float32", library) if in_memory else scale_bits(name, value, limits)
-    return Scalar(name, in_memory)
+_LEAST_NORMAL = 2.0**-126
+_pack_float32, _unpack_bits = struct.Struct("f").pack, struct.Struct("I").unpack
+_name_of = functools.cache(dtype_name)
+
+
+def scale_binder(name: str, limits: ScaleRange) -> Callable[[Any, Library, dict[str, Any]], Scalar]:
+    """A function that binds a value of the argument `name`, for a call on arrays of a library."""
+    number, array = Scalar(name, in_memory=False), Scalar(name, in_memory=True)
+    # Between these, a float needs none of the care that `scale_bits` takes.
+    least, most = max(float32_value(limits.least_bits), _LEAST_NORMAL), float32_value(limits.most_bits)
+
+    def bind(value: Any, library: Library, operands: dict[str, Any]) -> Scalar:
+        kind = type(value)
+        if kind is float and least <= value <= most:
+            (operands[name],) = _unpack_bits(_pack_float32(value))
+            return number
+        if kind in array_adopters or is_array(value):
+            operands[name] = _checked_array(name, value, "float32", library)
+            return array
+        operands[name] = scale_bits(name, value, limits)
+        return number
+
+    return bind
 
 
 def bind_seed(rounding: Stochastic, library: Library, operands: dict[str, Any]) -> Scalar:
@@ -61,12 +83,14 @@ def scale_bits(name: str, number: Any, limits: ScaleRange) -> int:
 
 
 def _checked_array(name: str, value: Array, dtype: str, library: Library) -> Array:
-    own_library, array = adopt(value)
-    if array.shape != () or dtype_name(array.dtype) != dtype:
+    own_library, array, _ = array_adopters.get(type(value), adopt_view)(value)
+    if array.ndim or _name_of(array.dtype) != dtype:
         error = ValueError if array.shape else TypeError
         found = f"one of shape {tuple(array.shape)} and dtype {dtype_name(array.dtype)}"
         raise error(f"{name} must be a number or a 0-d {dtype} array, not {found}")
-    if own_library is not library and own_library.device == HOST and library.device in (HOST, META):
+    if own_library is library:
+        return array
+    if own_library.device == HOST and library.device in (HOST, META):
         return library.from_host(np.frombuffer(own_library.read(array, 0, array.nbytes), dtype).reshape(()))
     check_library(name, own_library, library, "the input")
     return array

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import struct
 from collections.abc import Callable
 from typing import Any
 
 from narrowcast import _hooks
-from narrowcast._api.arguments import adopt_beside
+from narrowcast._api.arguments import check_library
 from narrowcast._api.dispatch import is_compiling, is_watched
 from narrowcast._api.inputs import ArrayType
 from narrowcast._api.kernel_plans import KernelPlan
@@ -16,13 +17,14 @@ from narrowcast._api.results import Result
 from narrowcast._api.scalars import bind_seed
 from narrowcast._api.traced import Traced, as_number
 from narrowcast._api.tracing import NumberType, input_name, trace
-from narrowcast._arrays.adoption import adopt_view
+from narrowcast._arrays.adoption import adopt_view, array_adopters
 from narrowcast._arrays.library import Array, Library
 from narrowcast._backends.base import Backend
 from narrowcast._backends.selection import select_backend
 from narrowcast._ir import memory
 from narrowcast._ir.graph import listing
 from narrowcast._kernels.user.arithmetic import number_bits
+from narrowcast._spec.formats import FLOAT64
 from narrowcast._spec.rounding import Stochastic, is_array
 
 
@@ -30,12 +32,48 @@ from narrowcast._spec.rounding import Stochastic, is_array
 def _plan(
     function: Callable[..., Any], library: Library, described: tuple[Any, ...], keywords: tuple[str, ...], backend: Any
 ) -> KernelPlan:
-    arrays = {
-        input_name(position): each._replace(shape=tuple(each.shape))
-        for position, each in enumerate(described)
-        if isinstance(each, ArrayType)
-    }
-    return KernelPlan(library, trace(function, described, keywords), arrays, backend)
+    """An array is described by its dtype, shape and strides: a plain tuple is quicker to make than a record."""
+    types = list(described)
+    arrays = {}
+    for position, each in enumerate(described):
+        if type(each) is tuple:
+            dtype, shape, strides = each
+            types[position] = arrays[input_name(position)] = ArrayType(library, dtype, tuple(shape), strides)
+    return KernelPlan(library, trace(function, types, keywords), arrays, backend)
+
+
+_input_name = functools.cache(input_name)
+_NEVER_ARRAYS = frozenset({bool, int, float, str, type(None)})
+_FLOAT = NumberType(FLOAT64)
+_pack_float64, _unpack_bits = struct.Struct("d").pack, struct.Struct("Q").unpack
+
+
+@functools.lru_cache(256)
+def _typed_integer(number: int) -> tuple[NumberType, int]:
+    kind, bits = number_bits(number)
+    return NumberType(kind), bits
+
+
+def _bind_other(position: int, value: Any, library: Library, operands: dict[str, Any]) -> Any:
+    """Put an argument that is no array among the operands, unless it is a constant. Returns its description."""
+    kind = type(value)
+    if kind is str or kind is bool or value is None:
+        return value
+    if kind is float:
+        (operands[_input_name(position)],) = _unpack_bits(_pack_float64(value))
+        return _FLOAT
+    if kind is int:
+        description, operands[_input_name(position)] = _typed_integer(value)
+        return description
+    if kind is Stochastic:
+        return bind_seed(value, library, operands)
+    if isinstance(value, list | tuple | dict | set):
+        raise TypeError(f"argument {position + 1} is a {kind.__name__}: make it an array, or pass its items apart")
+    if (number := as_number(value)) is None:
+        return value
+    # It is a NumPy scalar, or of a subclass of int or float.
+    plain = number if isinstance(number, bool) else float(number) if isinstance(number, float) else int(number)
+    return _bind_other(position, plain, library, operands)
 
 
 class KernelFunction:
@@ -50,30 +88,25 @@ class KernelFunction:
     ) -> tuple[KernelPlan, dict[str, Any]]:
         """The plan, and the launch's inputs."""
         given = (*arguments, *keywords.values())
-        first = next(filter(is_array, given), None)
-        if first is None:
-            raise TypeError("a kernel needs at least one NumPy, torch, CuPy or JAX array among its arguments")
-        library, adopted, first_strides = adopt_view(first)
+        library = None
         operands: dict[str, Any] = {}
-        described: list[Any] = []
+        described: list[Any] = list(given)
+        others = []
         for position, value in enumerate(given):
-            if is_array(value):
-                array, strides = adopted, first_strides
-                if value is not first:
-                    array, strides = adopt_beside(f"argument {position + 1}", value, library, "the first array")
-                operands[input_name(position)] = array
-                described.append(ArrayType(library, array.dtype, array.shape, strides))
-            elif (number := as_number(value)) is not None and not isinstance(number, bool):
-                kind, operands[input_name(position)] = number_bits(number)
-                described.append(NumberType(kind))
-            elif isinstance(value, list | tuple | dict | set):
-                raise TypeError(
-                    f"argument {position + 1} is a {type(value).__name__}: make it an array, or pass its items apart"
-                )
-            elif type(value) is Stochastic:
-                described.append(bind_seed(value, library, operands))
-            else:
-                described.append(value if number is None else number)
+            kind = type(value)
+            if kind not in array_adopters and (kind in _NEVER_ARRAYS or not is_array(value)):
+                others.append(position)
+                continue
+            found, array, strides = array_adopters.get(kind, adopt_view)(value)
+            library = library or found
+            if found is not library:
+                check_library(f"argument {position + 1}", found, library, "the first array")
+            operands[_input_name(position)] = array
+            described[position] = array.dtype, array.shape, strides
+        if library is None:
+            raise TypeError("a kernel needs at least one NumPy, torch, CuPy or JAX array among its arguments")
+        for position in others:
+            described[position] = _bind_other(position, given[position], library, operands)
         return _plan(self._function, library, tuple(described), tuple(keywords), backend), operands
 
     def __call__(self, /, *arguments: Any, out: Array = None, backend: str | None = None, **keywords: Any) -> Array:
@@ -99,16 +132,16 @@ class KernelFunction:
             _take_outs(plan, out, operands, [*given, operands.get("seed")])
             plan.run(operands)
             return out
+        results = []
         for name, result in plan.results.items():
             if isinstance(result, Result):
                 operands[name] = result.allocate()
+                results.append(operands[name])
             else:
-                result.allocate(operands)
+                results.append(result.allocate(operands))
         plan.run(operands)
-        results = [
-            plan.library.deliver(operands[name]) if isinstance(result, Result) else result.deliver(operands)
-            for name, result in plan.results.items()
-        ]
+        if plan.library.converts_results:
+            results = [result.deliver(each) for result, each in zip(plan.results.values(), results, strict=True)]
         return tuple(results) if plan.returns_tuple else results[0]
 
     def _lowered(
@@ -131,23 +164,29 @@ class KernelFunction:
 
 
 def _is_traced_by_torch(given: tuple[Any, ...]) -> bool:
-    first: Any = next(filter(is_array, given), None)
-    watched = is_watched[type(first)]
-    # A kernel records no gradient, so a tensor that only asks for one need not be seen.
-    return watched is not None and watched(first) and watched(first.detach())
+    for value in given:
+        if type(value) in array_adopters or is_array(value):
+            watched = is_watched[type(value)]
+            # A kernel records no gradient, so a tensor that only asks for one need not be seen.
+            return watched is not None and watched(value) and watched(value.detach())
+    return False
 
 
 def _take_outs(plan: KernelPlan, out: Any, operands: dict[str, Any], inputs: list[Any]) -> None:
     """Check `out`, and put its arrays among the operands."""
-    if plan.returns_tuple and (not isinstance(out, tuple) or len(out) != len(plan.results)):
+    if not plan.returns_tuple:
+        out = (out,)
+    elif not isinstance(out, tuple) or len(out) != len(plan.results):
         raise TypeError(f"out must be a tuple of {len(plan.results)} arrays, as the kernel's result is")
-    for (name, result), each in zip(plan.results.items(), out if plan.returns_tuple else [out], strict=True):
+    for position, (name, result) in enumerate(plan.results.items()):
+        if position:
+            earlier = out[position - 1]
+            inputs = [*inputs, *(arrays_of(earlier).values() if isinstance(earlier, Quantized) else [earlier])]
         if isinstance(result, Result):
-            result.check(each, inputs)
-            operands[name] = each
+            result.check(out[position], inputs)
+            operands[name] = out[position]
         else:
-            result.take(each, operands, inputs)
-        inputs = [*inputs, *(arrays_of(each).values() if isinstance(each, Quantized) else [each])]
+            result.take(out[position], operands, inputs)
 
 
 def kernel(function: Callable[..., Any]) -> KernelFunction:

@@ -19,6 +19,8 @@ _NUMBERS = frozenset({bool, int, float})
 _MOST_AXES = 64
 """NumPy refuses lists that are nested deeper."""
 _adopters: dict[type, Adopter] = {np.ndarray: numpy.adopt}
+array_adopters: dict[type, Adopter] = {np.ndarray: numpy.adopt}
+"""For the libraries' own kinds of array that have been met. A hit spares a small call the test of what a value is."""
 
 on_first_use: dict[str, Callable[[], None]] = {}
 """What to do, once, when a library's first array arrives."""
@@ -70,7 +72,7 @@ def _adopter(kind: type) -> Adopter:
     if name := adapter_name(kind):
         if announce := on_first_use.pop(name, None):
             announce()
-        return importlib.import_module(f"narrowcast._arrays.{name}").adopter(kind)  # type: ignore[no-any-return]
+        return array_adopters.setdefault(kind, importlib.import_module(f"narrowcast._arrays.{name}").adopter(kind))
     if kind.__module__.startswith(("scipy.sparse", "cupyx.scipy.sparse", "jax.experimental.sparse")):
         raise TypeError("sparse arrays are not supported: make the array dense, or convert its .data")
     raise TypeError(f"expected a NumPy, torch, CuPy or JAX array, a list or a number, not {kind.__name__}")

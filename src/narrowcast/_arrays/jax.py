@@ -35,6 +35,7 @@ class HostLibrary(numpy.NumpyLibrary):
     """Works on NumPy views of JAX's buffers."""
 
     name = "JAX"
+    converts_results = True
 
     def __init__(self, jax_device: Any) -> None:
         self._jax_device = jax_device

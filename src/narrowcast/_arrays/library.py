@@ -11,6 +11,13 @@ from narrowcast._backends.device import HOST, META, Device
 Array: TypeAlias = Any
 """A NumPy, torch, CuPy or JAX array."""
 Shape: TypeAlias = tuple[int, ...]
+QuickClaim: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], bool]
+"""Takes arrays to write, and a call's inputs, of which some may not be arrays. See `Library.quick_claim`."""
+
+
+def decline(outs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    """The `QuickClaim` that leaves everything to the full checks."""
+    return False
 
 
 class Library(ABC):
@@ -18,6 +25,8 @@ class Library(ABC):
 
     name: str
     device: Device = HOST
+    converts_results = False
+    """Whether `deliver` has anything to do."""
 
     def __repr__(self) -> str:
         return f"{self.name} array on {self.device}"
@@ -84,6 +93,14 @@ class Library(ABC):
             self.claim(out)
             if any(self.overlaps(out, other) for other in (*inputs, *outs[:position])):
                 raise ValueError("the arrays of out must not overlap an input, or each other")
+
+    def quick_claim(self, models: Sequence[Array]) -> QuickClaim:
+        """A shortcut for later calls, given arrays that have passed every check as a call's `out`.
+
+        It claims arrays that are just like them and overlap nothing, and returns True. In any doubt it returns False,
+        and the full checks then name the fault, if there is one.
+        """
+        return decline
 
     def from_host(self, array: np.ndarray[Any, Any]) -> Array:
         """A host array as one that this library, if it is on the host, can take the address of."""

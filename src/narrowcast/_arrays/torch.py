@@ -4,19 +4,22 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library, QuickClaim, Shape, decline
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
+from narrowcast._kernels.views import View
 from narrowcast._spec.dtypes import dtype_name
 
-_STRIDED = torch.strided
+# The helpers of torch's own generated code. Each takes under half the time of its public equivalent.
+_guards = torch._C._dynamo.guards
 _HUGE_BYTES = 2**22
 OUT_WITH_GRADIENT = "out cannot be used while a gradient is recorded: leave it out, or call under torch.no_grad()"
 
@@ -35,20 +38,12 @@ class TorchLibrary(Library):
 
     address = staticmethod(torch.Tensor.data_ptr)
 
-    def stream(self) -> int:
-        # What torch's own generated kernels call. `torch.cuda.current_stream` costs as much as a launch.
-        return torch._C._cuda_getCurrentRawStream(self.device.ordinal)  # type: ignore[no-any-return]
-
     def dtype(self, name: str) -> Any:
         # torch names integers of under 8 bits, but cannot compute with them or print them.
         return None if name.endswith(("int2", "int4")) else getattr(torch, name, None)
 
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
-        # The fewer keywords and tuples that torch has to parse, the faster. The model holds no memory.
-        allocate = functools.partial(torch.empty(0, dtype=dtype, device=self._torch_device).new_empty, *(shape or [()]))
-        if self is _HOST and hasattr(mmap, "MADV_HUGEPAGE") and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES:
-            return functools.partial(_with_huge_pages, allocate)
-        return allocate
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self._torch_device)
 
     def full(self, shape: Shape, value: float, dtype: Any) -> Array:
         return torch.full(shape, value, dtype=dtype, device=self._torch_device)
@@ -76,10 +71,41 @@ class TorchLibrary(Library):
         torch.autograd.graph.increment_version(out)
 
     def byte_strides(self, array: Array) -> Shape:
-        return tuple([stride * array.itemsize for stride in array.stride()])
+        itemsize = array.itemsize
+        return tuple([stride * itemsize for stride in array.stride()])
 
     def overlaps(self, out: Array, array: Array) -> bool:
         return not array._is_zerotensor() and super().overlaps(out, array)
+
+    def quick_claim(self, models: Sequence[Array]) -> QuickClaim:
+        if any(model.requires_grad for model in models):
+            return decline
+        # It compares the class, device, dtype, shape and strides, and flags such as "negated". It keeps no tensor.
+        are_alike = _guards.TensorGuards(*models, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        sizes, tensor_type = [model.nbytes for model in models], torch.Tensor
+        increment_version = torch._C._increment_version
+
+        def claim(outs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+            if not are_alike(*outs):
+                return False
+            spans = []
+            for given in inputs:
+                if given is not None and isinstance(given, tensor_type):
+                    start = given.data_ptr()
+                    spans.append((start, start + (given.nbytes if given.is_contiguous() else _extent(given))))
+            for position, out in enumerate(outs):
+                start, storage = out.data_ptr(), out.untyped_storage()
+                end = start + sizes[position]
+                if end > storage.data_ptr() + storage.nbytes():
+                    return False
+                for other_start, other_end in spans:
+                    if start < other_end and other_start < end:
+                        return False
+                spans.append((start, end))
+            increment_version(outs)
+            return True
+
+        return claim
 
     def from_host(self, array: np.ndarray[Any, Any]) -> Array:
         return torch.from_numpy(array.copy())
@@ -88,15 +114,42 @@ class TorchLibrary(Library):
         return array.cpu().resolve_conj()
 
 
+class HostLibrary(TorchLibrary):
+    def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
+        allocate = functools.partial(_guards._empty_strided_cpu, *_sizes_and_strides(shape), dtype)
+        if hasattr(mmap, "MADV_HUGEPAGE") and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES:
+            return functools.partial(_with_huge_pages, allocate)
+        return allocate
+
+
+class CudaLibrary(TorchLibrary):
+    def __init__(self, torch_device: Any) -> None:
+        super().__init__(torch_device)
+        # What torch's own generated kernels call. `torch.cuda.current_stream` costs as much as a launch.
+        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.device.ordinal)  # type: ignore[method-assign]
+
+    def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
+        on_current_device = functools.partial(_guards._empty_strided_cuda, *_sizes_and_strides(shape), dtype)
+        if torch.cuda.device_count() == 1:
+            return on_current_device
+        on_own_device = super().allocator(shape, dtype)
+        current_ordinal, ordinal = torch._C._cuda_getDevice, self.device.ordinal
+        return lambda: on_current_device() if current_ordinal() == ordinal else on_own_device()
+
+
 class MetaLibrary(TorchLibrary):
     """Shapes and dtypes alone. A call on these makes its checks and its empty results, and launches nothing."""
 
-    def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
-        # A plan must keep no tensor, since it outlives the trace in which it was made.
-        return functools.partial(torch.empty, shape, dtype=dtype, device=self._torch_device)
-
     def overlaps(self, out: Array, array: Array) -> bool:
         return False
+
+    def quick_claim(self, models: Sequence[Array]) -> QuickClaim:
+        return decline
+
+
+def _sizes_and_strides(shape: Shape) -> tuple[Shape, Shape]:
+    """Those that `torch.empty` gives. Its strides count elements, and take an empty axis for one of length 1."""
+    return tuple(shape), View.dense([max(length, 1) for length in shape], 1).strides
 
 
 def _with_huge_pages(allocate: Callable[[], Array]) -> Array:
@@ -115,7 +168,7 @@ def _madvise() -> Any:
     )
 
 
-_HOST, _META = TorchLibrary(torch.device("cpu")), MetaLibrary(torch.device("meta"))
+_HOST, _META = HostLibrary(torch.device("cpu")), MetaLibrary(torch.device("meta"))
 
 
 @functools.cache
@@ -123,7 +176,12 @@ def _library_on(torch_device: Any) -> TorchLibrary:
     if torch_device.type == "meta":
         return _META
     _check_device(torch_device)
-    return TorchLibrary(torch_device)
+    return CudaLibrary(torch_device) if torch_device.type == "cuda" else TorchLibrary(torch_device)
+
+
+@functools.cache
+def _library_on_gpu(ordinal: int) -> TorchLibrary:
+    return _library_on(torch.device("cuda", ordinal))
 
 
 def _check_device(torch_device: Any) -> None:
@@ -143,13 +201,16 @@ def check_tensor(tensor: Array) -> None:
     _check_device(tensor.device)
 
 
+def _extent(tensor: Array) -> int:
+    """The bytes from a view's first element to the end of its last."""
+    strides = tensor.stride()
+    last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return (last + 1) * tensor.itemsize  # type: ignore[no-any-return]
+
+
 def check_storage_size(tensor: Array, storage: Any) -> None:
     """A tensor keeps its shape when its storage is shrunk, which is how FSDP frees a parameter."""
-    if tensor.is_contiguous():
-        span = tensor.nbytes
-    else:
-        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        span = (last + 1) * tensor.itemsize
+    span = tensor.nbytes if tensor.is_contiguous() else _extent(tensor)
     needed = tensor.storage_offset() * tensor.itemsize + span
     if span and needed > storage.nbytes():
         raise ValueError(
@@ -159,8 +220,30 @@ def check_storage_size(tensor: Array, storage: Any) -> None:
 
 
 def adopt(tensor: Array) -> Adopted:
-    library = _HOST if tensor.is_cpu else _library_on(tensor.device)
-    if library is _META or tensor.layout is not _STRIDED or tensor.is_nested:
+    """The usual tensor takes as few calls into torch as can show that nothing about it is unusual."""
+    if tensor.is_cuda:
+        library = _library_on_gpu(tensor.get_device())
+    elif tensor.is_cpu:
+        library = _HOST
+    else:
+        return _adopt_unusual(_library_on(tensor.device), tensor)
+    try:
+        storage = tensor.untyped_storage()
+        if not (tensor.is_nested or tensor.is_neg()):
+            room = storage.data_ptr() + storage.nbytes() - tensor.data_ptr()
+            if tensor.is_contiguous():
+                if tensor.nbytes <= room:
+                    return library, tensor, None
+            elif _extent(tensor) <= room:
+                return library, tensor, library.byte_strides(tensor)
+    except RuntimeError:
+        # It has no memory of its own, as a sparse tensor has none.
+        pass
+    return _adopt_unusual(library, tensor)
+
+
+def _adopt_unusual(library: TorchLibrary, tensor: Array) -> Adopted:
+    if library is _META or tensor.layout is not torch.strided or tensor.is_nested:
         check_tensor(tensor)
         return library, tensor, None
     try:

@@ -31,7 +31,7 @@ class Stochastic:
 
 def is_array(value: Any) -> bool:
     """Whether an argument that may be a number or a 0-d array is the array. NumPy's scalars count as numbers."""
-    return not isinstance(value, int | float) and hasattr(value, "dtype") and hasattr(value, "__len__")
+    return not isinstance(value, (int, float)) and hasattr(value, "dtype") and hasattr(value, "__len__")
 
 
 Rounding: TypeAlias = str | Stochastic | None

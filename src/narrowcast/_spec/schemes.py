@@ -57,6 +57,10 @@ class Scheme:
         for key, value in fields.items():
             object.__setattr__(self, key, value)
 
+    def __hash__(self) -> int:
+        # Each `dequantize` looks its plan up by this, and would notice the time taken to hash the formats too.
+        return hash((self.block, self.element.bits, self.scale.bits))
+
     def __repr__(self) -> str:
         two_level = ", two_level=True" if self.two_level else ""
         return f"Scheme({self.element.name!r}, {self.block}, {self.scale.name!r}{two_level})"

@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
+import math
 import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import or_
 from typing import Any
 
 from narrowcast._backends.base import Backend, Memory, Operands, Run, as_words, picker
@@ -22,6 +22,8 @@ from narrowcast._spec.numbers import ceiling_divide
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _LARGEST_GRID = 2**31 - 1
 _Pointer = ctypes.c_void_p
+_PointerSlot = _Pointer * 1
+"""Passed to a function as it is, which is quicker than `byref`."""
 
 
 @functools.cache
@@ -87,33 +89,35 @@ class CudaBackend(Backend[int]):
             raise BackendError(
                 f"{launch.elements} values in this shape exceed one CUDA grid: convert the array in parts"
             )
-        driver, address, stream, context = _driver(), memory.address, memory.stream, self._context
-        start, current_context = driver.cuLaunchKernelEx, driver.cuCtxGetCurrent
+        address, stream, context = memory.address, memory.stream, self._context
+        start, current_context = _driver().cuLaunchKernelEx, _driver().cuCtxGetCurrent
         # CUlaunchConfig: the grid, the thread block, no shared memory, the stream, no attributes.
         configuration = functools.cache(
             lambda handle: struct.pack("7IPPI4x", thread_blocks, 1, 1, threads, 1, 1, 0, handle or 0, 0, 0)
         )
+        # By the bytes to which all the arrays are aligned, up to 16.
+        function = functools.cache(
+            lambda alignment: _Pointer(self.program(work, replace(tiling, regular=tiling.regular and alignment == 16)))
+        )
         pack = struct.Struct(f"{1 + len(work.buffers)}Q{len(geometry)}s{len(work.numbers)}Q").pack
-        function = functools.cache(lambda regular: _Pointer(self.program(work, replace(tiling, regular=regular))))
         arrays, numbers = picker(work.buffers), picker(work.numbers)
         # These are local names because a small call would notice each attribute lookup.
-        byref, text, reduce = ctypes.byref, ctypes.c_char_p, functools.reduce
+        byref, text, gcd = ctypes.byref, ctypes.c_char_p, math.gcd
 
         def run(operands: Operands) -> None:
             addresses = [*map(address, arrays(operands))]
-            all_aligned = reduce(or_, addresses) % 16 == 0
-            kernel = function(tiling.regular and all_aligned)
+            kernel = function(gcd(16, *addresses))
             parameters = byref(text(pack(items, *addresses, geometry, *numbers(operands))))
-            handle, current = stream(), _Pointer()
-            current_context(byref(current))
-            if current.value == context and handle is not None:
+            handle, current = stream(), _PointerSlot()
+            current_context(current)
+            if current[0] == context and handle is not None:
                 if status := start(configuration(handle), kernel, parameters, None):
                     _check(status, "launch a kernel")
                 return
             with self._current():
                 _check(start(configuration(handle), kernel, parameters, None), "launch a kernel")
                 if handle is None:
-                    _check(driver.cuStreamSynchronize(None), "finish a kernel")
+                    _check(_driver().cuStreamSynchronize(None), "finish a kernel")
 
         return run
 
