@@ -216,5 +216,5 @@ def test_pieces_written_in_any_order_make_a_sound_file(path, tensors, random):
         for entry, start in pieces:
             writer.write(entry, np.frombuffer(data[entry.name][start : start + 11], np.uint8), start)
     assert {name: fields["data"] for name, fields in read_raw(path).items()} == data
-    assert writer.checksum == file_checksum(path)
+    assert writer.finish() == file_checksum(path)
     assert all(entry.offset % max(entry.bits // 8, 1) == 0 for entry in read_header(str(path)).entries)

@@ -1,6 +1,7 @@
 """The `narrowcast` command. Each subcommand imports what it needs when it runs, to keep start-up short."""
 
 import errno
+import gc
 import os
 import sys
 
@@ -16,6 +17,8 @@ from narrowcast._errors import BackendError
 from narrowcast._version import __version__
 
 _LONGEST_MESSAGE = 2000
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+"""A plan has many objects for each tensor, and all stay in use. By default, Python would search them over and over."""
 
 # What the dynamic loader and `threading` say when the address space is used up.
 _MEMORY_MESSAGES = ("failed to map segment", "cannot map zero-fill pages", "can't start new thread")
@@ -30,6 +33,7 @@ def app() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if _address_space_limit():

@@ -29,9 +29,13 @@ class Entry:
     shape: tuple[int, ...]
     path: str = ""
     offset: int = 0
-    stamp: Stamp | None = field(default=None, repr=False, compare=False)
+    stamp: Stamp | None = field(default=None, compare=False)
     """The version of the file in which `offset` holds."""
-    container: "Container | None" = field(default=None, repr=False, compare=False)
+    container: "Container | None" = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        # Several times as quick as a dataclass's own. Every entry is spelled out for its shard's fingerprint.
+        return f"Entry{self.name, self.dtype, self.shape, self.path, self.offset}"
 
     @property
     def size(self) -> int:
@@ -43,7 +47,7 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.bits // 8
+        return _bytes_of(self.dtype, self.shape)
 
     @property
     def tagged_dtype(self) -> np.dtype[Any]:
@@ -120,6 +124,11 @@ class Container(ABC):
 @functools.cache
 def _bits_of(dtype: str) -> int:
     return FORMATS[dtype].bits if dtype in FORMATS else 8 * np.dtype(dtype).itemsize
+
+
+@functools.lru_cache(1024)
+def _bytes_of(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * _bits_of(dtype) // 8
 
 
 def are_counts(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """Reading a file of any container: its header, and then any rectangle of an entry."""
 
+import itertools
+from collections.abc import Sequence
 from io import FileIO
 from typing import Any, TypeAlias
 
@@ -78,6 +80,17 @@ def read_items(entry: Entry, row_items: int, rows: range, columns: range) -> Arr
 def read_whole(entry: Entry) -> Array:
     """All of the entry's bytes, as one row."""
     return read_bytes(entry, entry.nbytes, range(1), range(entry.nbytes)).reshape(-1)
+
+
+def read_each(entries: Sequence[Entry]) -> Array:
+    """A row of bytes for each entry. All have one size."""
+    result = np.empty((len(entries), entries[0].nbytes), np.uint8)
+    for version, run in itertools.groupby(zip(entries, result, strict=True), lambda pair: pair[0].stamp):
+        assert version
+        with version.reading() as file:
+            for entry, row in run:
+                _fill(file, entry, entry.offset, row)
+    return result
 
 
 def _fill(file: FileIO, entry: Entry, position: int, buffer: Array) -> None:

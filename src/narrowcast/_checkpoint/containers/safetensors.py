@@ -18,6 +18,8 @@ _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000
 _METADATA_KEY = "__metadata__"
 
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
 _DTYPES = {
     "BOOL": "bool",
     "U8": "uint8",
@@ -98,8 +100,7 @@ class Safetensors(Container):
         return entry
 
     def lay_out(self, entries: Sequence[Entry], metadata: Mapping[str, str]) -> NewFile:
-        compact = json.JSONEncoder(separators=(",", ":")).encode
-        members = [f'"{_METADATA_KEY}":{compact(dict(sorted(metadata.items())))}'] if metadata else []
+        members = [f'"{_METADATA_KEY}":{_compact(dict(sorted(metadata.items())))}'] if metadata else []
         starts: dict[str, int] = {}
         position = 0
         # Widest first, so that every tensor is aligned for loaders that map the file.
@@ -107,16 +108,20 @@ class Safetensors(Container):
             if entry.name in starts or entry.name == _METADATA_KEY:
                 raise CheckpointError(f"the name {shortened(entry.name)} would be stored twice: rename that tensor")
             starts[entry.name] = position
-            offsets = position, position + entry.nbytes
-            fields = {"dtype": self.dtype_labels[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
-            members.append(f"{compact(entry.name)}:{compact(fields)}")
-            position += entry.nbytes
+            end, fields = position + entry.nbytes, _type_fields(self.dtype_labels[entry.dtype], entry.shape)
+            members.append(f'{_compact(entry.name)}:{{{fields},"data_offsets":[{position},{end}]}}')
+            position = end
         text = ("{" + ",".join(members) + "}").encode()
         del members  # They take more memory than the text does.
         text = text.ljust(round_up(len(text), 8))
         _check_readable(text, len(entries))
         header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
         return NewFile(header, {name: len(header) + start for name, start in starts.items()}, len(header) + position)
+
+
+@functools.lru_cache(1024)
+def _type_fields(label: str, shape: tuple[int, ...]) -> str:
+    return f'"dtype":"{label}","shape":{_compact(shape)}'
 
 
 def _check_length(path: str, length: int, file_size: int) -> None:

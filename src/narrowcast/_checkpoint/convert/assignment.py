@@ -156,7 +156,7 @@ class _Assigner:
         for indexes in groups.values():
             fused = tuple(transfers[index].source for index in indexes)
             for index in indexes:
-                result[index] = replace(transfers[index], fused=fused)
+                result[index] = transfers[index].fused_with(fused)
         return result
 
 

@@ -34,7 +34,7 @@ def make_report(job: Job, destination: Path, result: WriteResult | None, seconds
         for shard in plan.shards
         for transfer in shard.transfers
     }
-    tensors = {
+    tensors: dict[str, dict[str, Any]] = {
         name: {
             "action": transfer.action,
             "from": stored_encoding_name(transfer.source),
@@ -56,7 +56,7 @@ def make_report(job: Job, destination: Path, result: WriteResult | None, seconds
         "activations": _activations(job),
         "dry_run": result is None,
         "source_bytes": sum(entry.nbytes for plan in job.plans for entry in plan.component.source.entries.values()),
-        "output_bytes": sum(transfer.output.nbytes for transfer in transfers.values()),
+        "output_bytes": sum(tensor["output_bytes"] for tensor in tensors.values()),
         "seconds": seconds,
         "threads": result and result.threads,
         "shards": sum(len(plan.shards) for plan in job.plans),

@@ -2,22 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast._checkpoint.containers.base import Container, Entry
+from narrowcast._checkpoint.containers.reading import Array
 from narrowcast._checkpoint.containers.writing import file_checksum, writing
 from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite_maximum
-from narrowcast._checkpoint.disk.stamps import Stamp
+from narrowcast._checkpoint.tensors.batches import SMALL_VALUES, batches_of, read_batches
 from narrowcast._checkpoint.tensors.difference import Difference, total_difference
-from narrowcast._checkpoint.tensors.parallel import for_each_window
+from narrowcast._checkpoint.tensors.parallel import for_each_window, kernels_on_this_thread
+from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._checkpoint.tensors.windows import Window, areas, windows
 from narrowcast._errors import BackendError, CheckpointError
 from narrowcast._settings import get_num_threads
 from narrowcast._version import __version__
+
+_STORAGE_FIELDS = attrgetter(*(field.name for field in fields(Storage) if field.init))
 
 
 @dataclass(frozen=True)
@@ -31,20 +37,28 @@ class Shard:
     def entries(self) -> list[Entry]:
         return [entry for transfer in self.transfers for entry in transfer.output.entries]
 
-    @property
+    @cached_property
     def source_bytes(self) -> int:
         return sum(transfer.source.nbytes for transfer in self.transfers)
 
     def fingerprint(self) -> str:
         """Changes with anything that could change the shard's bytes: the release, the plan, or a file that it reads."""
         digest = hashlib.sha256(repr((__version__, self.name, self.metadata)).encode())
-        stamps: dict[str, Stamp] = {}
         for transfer in self.transfers:
-            digest.update(repr(transfer).encode())
-            for tensor in (transfer.source, *transfer.fused):
-                stamps.update((entry.path, entry.stamp) for entry in tensor.entries if entry.stamp)
+            settings = transfer.action, transfer.scheme, transfer.rule, [tensor.name for tensor in transfer.fused]
+            digest.update(repr((settings, _fields_of(transfer.source), _fields_of(transfer.output))).encode())
+        own = {transfer.source.name: transfer.source for transfer in self.transfers}
+        fused = {tensor.name: tensor for transfer in self.transfers for tensor in transfer.fused}
+        digest.update(repr([_fields_of(tensor) for name, tensor in fused.items() if name not in own]).encode())
+        entries = (entry for tensor in (own | fused).values() for entry in tensor.entries)
+        stamps = {entry.path: entry.stamp for entry in entries if entry.stamp}
         digest.update(repr([stamps[path].version for path in sorted(stamps)]).encode())
         return digest.hexdigest()[:32]
+
+
+def _fields_of(tensor: Tensor) -> tuple[object, ...]:
+    """As plain tuples, which `repr` spells out several times as fast as it does dataclasses."""
+    return tensor.name, tensor.shape, tensor.transposed, *map(_STORAGE_FIELDS, tensor.pieces)
 
 
 class TaskResult(NamedTuple):
@@ -95,30 +109,44 @@ class Task:
         maxima = _find_maxima(transfers, threads)
         by_window: dict[str, list[Difference]] = {transfer.source.name: [] for transfer in transfers}
 
-        def items() -> Iterator[tuple[_Reshaped, Window]]:
-            # One at a time, because a shard may have 100,000 tensors.
-            for transfer in transfers:
-                item = _Reshaped(transfer, transfer.reshaped())
-                for window in item.reshaped.windows():
-                    yield item, window
-
-        def work(item: _Reshaped, window: Window) -> None:
+        def convert(item: _Reshaped, window: Window, values: Array) -> None:
             source = item.original.source
-            by_window[source.name].append(item.reshaped.run(window, writer, maxima))
+            by_window[source.name].append(item.reshaped.run(window, values, writer, maxima))
             if advance:
                 advance(source.nbytes * window.size / item.reshaped.output.size)
 
+        def work(item: _Reshaped, window: Window) -> None:
+            convert(item, window, item.reshaped.values(window))
+
+        pending = {transfer.source.name: transfer for transfer in transfers}
+        batches = batches_of(transfer.source for transfer in transfers if transfer.can_run_whole)
         with writing(self.path, shard.container, shard.entries, shard.metadata, durable=False) as writer:
-            threads_run = for_each_window(items(), work, threads)
+            with kernels_on_this_thread():
+                for tensor, window, values in read_batches(batches):
+                    transfer = pending.pop(tensor.name)
+                    convert(_Reshaped(transfer, transfer), window, values)
+            # Threads that are mostly in Python only hold each other up, so small tensors get one.
+            small = (transfer for transfer in pending.values() if transfer.source.size <= SMALL_VALUES)
+            large = (transfer for transfer in pending.values() if transfer.source.size > SMALL_VALUES)
+            for_each_window(_windows_of(small), work, threads=1)
+            threads_run = for_each_window(_windows_of(large), work, threads)
             # Each list is dropped once it is summed, to bound the memory.
             differences = {name: total_difference(by_window.pop(name)) for name in list(by_window)}
-            self._receipt.write_bytes(json.dumps({"checksum": writer.checksum, "differences": differences}).encode())
+            self._receipt.write_bytes(json.dumps({"checksum": writer.finish(), "differences": differences}).encode())
         return TaskResult(differences, threads_run)
 
 
 class _Reshaped(NamedTuple):
     original: Transfer
     reshaped: Transfer
+
+
+def _windows_of(transfers: Iterable[Transfer]) -> Iterator[tuple[_Reshaped, Window]]:
+    # One at a time, because a shard may have 100,000 tensors.
+    for transfer in transfers:
+        item = _Reshaped(transfer, transfer.reshaped())
+        for window in item.reshaped.windows():
+            yield item, window
 
 
 class _Scan(NamedTuple):
@@ -134,6 +162,10 @@ def _find_maxima(transfers: list[Transfer], threads: int) -> dict[MaximumKey, fl
     """The first pass, for scales that depend on more than one window. Fused tensors may lie in other shards."""
     found: dict[MaximumKey, list[float]] = {}
     for_tensor_scales = {tensor.name: tensor for transfer in transfers for tensor in transfer.fused}
+    with kernels_on_this_thread():
+        for tensor, window, values in read_batches(batches_of(for_tensor_scales.values())):
+            found[tensor.name, window.matrix] = [finite_maximum(tensor, values)]
+            del for_tensor_scales[tensor.name]
 
     def scans() -> Iterator[tuple[_Scan, Window]]:
         for tensor in for_tensor_scales.values():

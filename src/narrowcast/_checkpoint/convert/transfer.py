@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -45,13 +45,16 @@ class Transfer:
     fused: tuple[Tensor, ...] = ()
     """The source tensors that share one tensor scale with this one, itself included."""
 
+    def fused_with(self, fused: tuple[Tensor, ...]) -> "Transfer":
+        return Transfer(self.action, self.source, self.output, self.scheme, self.rule, fused)
+
     def reshaped(self) -> "Transfer":
         """The same transfer in the shape that makes the fewest windows."""
-        source, output = self.source, self.output
         if self.action == "copy":
-            source, output = (_as_bytes(tensor.pieces[0].data) for tensor in (source, output))
-        source, output = flattened(source, output)
-        return replace(self, source=source, output=output)
+            source, output = (_as_bytes(tensor.pieces[0].data) for tensor in (self.source, self.output))
+        else:
+            source, output = flattened(self.source, self.output)
+        return Transfer(self.action, source, output, self.scheme, self.rule, self.fused)
 
     def windows(self) -> Iterator[Window]:
         piece = self.output.pieces[0]
@@ -70,6 +73,13 @@ class Transfer:
         return self.source.transposed != self.output.transposed
 
     @property
+    def can_run_whole(self) -> bool:
+        """Whether a source of one small matrix can be given as one window."""
+        return (
+            self.action in ("quantize", "cast", "keep codes") and len(self.output.pieces) == 1 and not self.swaps_axes
+        )
+
+    @property
     def has_oversized_blocks(self) -> bool:
         """Whether its scales need maxima that were found in an earlier pass."""
         return self.action == "quantize" and is_oversized(self.output.pieces[0].sides)
@@ -86,13 +96,12 @@ class Transfer:
         top = window.rows.start - local.rows.start % piece.sides[0]
         return self.source.name, window.matrix, top, window.columns.start // piece.sides[1]
 
-    def run(self, window: Window, writer: Writer, maxima: dict[MaximumKey, float]) -> Difference:
-        """Convert and write one window of the output, and return its error."""
+    def run(self, window: Window, values: Array, writer: Writer, maxima: dict[MaximumKey, float]) -> Difference:
+        """Convert and write one window of the output, given its `values` in the source. Returns its error."""
         piece, local = self.output.locate(window)
         if self.action == "copy":
-            piece.write_data(writer, local, self.values(window))
+            piece.write_data(writer, local, values)
             return Difference()
-        values = self.values(window)
         if self.action == "invert":
             piece.write_data(writer, local, np.float32(1) / cast(values, FLOAT32))
             return Difference()
@@ -158,7 +167,7 @@ class Transfer:
 
 
 def _as_bytes(entry: Entry) -> Tensor:
-    return whole(plain(replace(entry, dtype="uint8", shape=(entry.nbytes,))))
+    return whole(plain(Entry(entry.name, "uint8", (entry.nbytes,), entry.path, entry.offset, entry.stamp)))
 
 
 def finite_maximum(tensor: Tensor, values: Array) -> float:

@@ -26,6 +26,13 @@ def flush(path: Path) -> None:
             raise
 
 
+def start_writeback(descriptor: int) -> None:
+    """Have the disk take a file's new bytes while the work goes on, so that little is left for `flush` to wait for."""
+    # Linux answers this advice by starting to write the file's changed pages. It drops only those already written.
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def flush_tree(path: Path) -> None:
     """Flush a file, or a folder with all that it holds."""
     for inner in (*path.rglob("*"), path):

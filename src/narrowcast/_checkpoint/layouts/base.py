@@ -1,5 +1,6 @@
 """What a layout must provide, and the reading and writing that several share."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, part_names
 from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
 from narrowcast._checkpoint.tensors.windows import block_sides, count_blocks, grid_of
-from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Format
+from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Format, built_in_name
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
 
@@ -94,20 +95,31 @@ class WritableLayout(Layout):
         return {}
 
 
-def new_storage(name: str, shape: tuple[int, ...], scheme: Scheme, data: Entry, names: Mapping[str, str]) -> Storage:
-    """A storage to write. `names` has the name of the entry for each part but `data`.
+def new_storage(
+    name: str, shape: tuple[int, ...], scheme: Scheme, data: Entry, names: Mapping[str, str], **options: Any
+) -> Storage:
+    """A storage to write. `names` has the name of the entry for each part but `data`. `options` are its fields.
 
     Each part has its own dtype, except that E8M0 is stored as bytes. Each matrix of a stack has its own values.
     """
+    parts = {"data": data}
+    for part, dtype, part_shape in _further_parts(scheme, shape):
+        parts[part] = Entry(names[part], dtype, part_shape)
+    return Storage(name, shape, scheme.element, scheme, parts, **options)
+
+
+@functools.lru_cache(1024)
+def _further_parts(scheme: Scheme, shape: tuple[int, ...]) -> list[tuple[str, str, tuple[int, ...]]]:
+    """The name, dtype and shape of each part but `data`."""
     grid = grid_of(shape)
     _, rows, columns = count_blocks(grid, block_sides(scheme, grid))
     shapes = {"block": (*shape[:-2], rows, columns), "array": (*shape[:-2], 1)}
-    parts = {"data": data}
-    for part in parts_of(scheme):
-        if part.name != "data":
-            dtype = "uint8" if part.format == E8M0 else part.format.name
-            parts[part.name] = Entry(names[part.name], dtype, shapes[part.per])
-    return scaled_storage(name, shape, scheme, parts)
+    # Equal schemes share this result, so it must not show a name that a user gave a format.
+    return [
+        (part.name, "uint8" if part.format == E8M0 else str(built_in_name(part.format)), shapes[part.per])
+        for part in parts_of(scheme)
+        if part.name != "data"
+    ]
 
 
 def with_block_parts_reshaped(storage: Storage, shape: tuple[int, ...]) -> Storage:

@@ -265,8 +265,8 @@ def _store(module: str, shape: tuple[int, ...], scheme: Scheme, in_words: bool) 
     else:
         data = Entry(f"{module}.weight_packed", "uint8", packed_shape(scheme.element, shape))
     names = {part: f"{module}.{ending}" for part, ending in _PART_ENDINGS.items()}
-    storage = new_storage(f"{module}.weight", shape, scheme, data, names)
-    if not scheme.block:
-        storage = with_block_parts_reshaped(storage, (*shape[:-2], 1))
     shape_entry = Entry(f"{module}.weight_shape", "int64", (len(shape),)) if in_words else None
-    return replace(storage, divides=True, biased=in_words, shape_entry=shape_entry)
+    storage = new_storage(
+        f"{module}.weight", shape, scheme, data, names, divides=True, biased=in_words, shape_entry=shape_entry
+    )
+    return storage if scheme.block else with_block_parts_reshaped(storage, (*shape[:-2], 1))

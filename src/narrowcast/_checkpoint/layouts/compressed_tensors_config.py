@@ -106,8 +106,8 @@ def _named(outcome: Outcome, tensors: Sequence[Tensor]) -> list[str]:
         return []
     chosen = {tensor.name for tensor in tensors}
     others = [tensor for tensor in (*outcome.scaled, *outcome.unscaled_matrices) if tensor.name not in chosen]
-    taken = _taken_endings(outcome, others)
     names = list(dict.fromkeys(name for tensor in tensors for name in _runtime_names(outcome, tensor)))
+    taken = _taken_endings(outcome, others, names)
     endings = {name: _unique_ending(name, taken) for name in names}
     # A name that is itself the ending of another module's can only be given whole.
     whole = [name for name, ending in endings.items() if not ending]
@@ -153,8 +153,8 @@ def _layer_of(module: str) -> str:
 
 def _ignored(outcome: Outcome) -> list[str]:
     """The unscaled modules by name, and again by patterns that survive a loader's renaming."""
-    taken = _taken_endings(outcome, outcome.scaled)
     modules, implied = outcome.unscaled_modules, outcome.implied_modules
+    taken = _taken_endings(outcome, outcome.scaled, modules)
     head = ["lm_head"] if "lm_head" in implied and "lm_head" not in modules else []
     endings = [_unique_ending(module, taken) for module in modules]
     experts, _ = _expert_layers(outcome, outcome.unscaled)
@@ -181,8 +181,11 @@ def _runtime_names(outcome: Outcome, tensor: Tensor) -> list[str]:
     return [*modules, *(joined for module in modules for joined in outcome.fusion.joined_names(module))]
 
 
-def _taken_endings(outcome: Outcome, tensors: Sequence[Tensor]) -> set[str]:
-    return {ending for tensor in tensors for name in _runtime_names(outcome, tensor) for ending in _endings(name)}
+def _taken_endings(outcome: Outcome, tensors: Sequence[Tensor], modules: Sequence[str]) -> set[str]:
+    """The endings of the tensors' modules. Only a name with the same last segment can share one with `modules`."""
+    lasts = {module.rpartition(".")[2] for module in modules}
+    names = (name for tensor in tensors for name in _runtime_names(outcome, tensor))
+    return {ending for name in names if name.rpartition(".")[2] in lasts for ending in _endings(name)}
 
 
 def _endings(module: str) -> list[str]:

@@ -3,11 +3,13 @@
 import functools
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeAlias
 
 EVERY_MODEL = "*"
+
+RunFinder: TypeAlias = Callable[[str], str | None]
 
 
 @functools.cache
@@ -58,7 +60,9 @@ class Architecture:
         return self._patterns[key].fullmatch(name) is not None
 
 
-def runs_pattern(runs: Iterable[str]) -> re.Pattern[str]:
+def run_finder(runs: Iterable[str]) -> RunFinder:
     """Finds any of the runs of whole segments in a dotted name. `*` stands for anything within one segment."""
     choices = [re.escape(run).replace(r"\*", "[^.]*") for run in runs]
-    return re.compile(rf"(?<![^.])({'|'.join(choices)})(?![^.])" if choices else "(?!)")
+    # With a dot to look for first, the search skips from segment to segment.
+    pattern = re.compile(rf"\.({'|'.join(choices)})(?![^.])" if choices else "(?!)")
+    return lambda name: match[1] if (match := pattern.search(f".{name}")) else None

@@ -27,13 +27,16 @@ class Fusion:
         groups = _merged(model.architecture.listed("fused"))
         self._groups = {member: group for group in groups for member in group}
         self._joined = model.architecture.mapped("joined")
-        self._most_segments = max(member.count(".") for member in self._groups) + 1
+        self._by_last_segment: dict[str, list[str]] = defaultdict(list)
+        for member in sorted(self._groups, key=len, reverse=True):
+            self._by_last_segment[member.rpartition(".")[2]].append(member)
 
     def _member(self, module: str) -> str | None:
-        """The ending of the module's name that is in a fused group, if any."""
-        segments = module.rsplit(".", self._most_segments)
-        endings = (".".join(segments[start:]) for start in range(len(segments)))
-        return next((ending for ending in endings if ending in self._groups), None)
+        """The longest ending of the module's name that is in a fused group, if any."""
+        for member in self._by_last_segment.get(module.rpartition(".")[2], ()):
+            if module == member or module.endswith(f".{member}"):
+                return member
+        return None
 
     def key(self, name: str) -> FusedKey:
         module = module_of(name)

@@ -1,6 +1,7 @@
 """What each tensor of a model is, judged with no model code: from names, shapes and config.json."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from enum import Enum
@@ -61,6 +62,7 @@ class Model:
         self._sections = config_sections(source.config)
         self._vocabulary_sizes = self.settings("vocab_size")
         self._roles: dict[str, Role] = {}
+        self._experts_modules: dict[str, str | None] = {}
         config = source.config or {}
         classes = config.get("architectures") or [config.get("_class_name")]
         self.classes = [name for name in classes if isinstance(name, str)] if isinstance(classes, list) else []
@@ -216,11 +218,17 @@ class Model:
 
     def experts_module(self, tensor: Tensor) -> str | None:
         """The module that holds all the experts of one layer, if the tensor is a weight of theirs."""
+        if tensor.name not in self._experts_modules:
+            self._experts_modules[tensor.name] = self._find_experts_module(tensor)
+        return self._experts_modules[tensor.name]
+
+    def _find_experts_module(self, tensor: Tensor) -> str | None:
         role = self.role(tensor)
         if role == Role.EXPERTS:
             return module_of(tensor.name).rpartition(".")[0]
         match = self._separate_expert.match(tensor.name)
-        return match["module"] if match and role == Role.LINEAR else None
+        # Interned, since hundreds of experts share one module.
+        return sys.intern(match["module"]) if match and role == Role.LINEAR else None
 
     @cached_property
     def _separate_expert(self) -> re.Pattern[str]:

@@ -1,5 +1,6 @@
 """The records of which the table of runtimes is made."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -112,7 +113,11 @@ class Runtime:
         return self.delegates.get(component.kind, self)
 
     def verdict(self, layout: str, scheme: Scheme, activations: Activations, *, experts: bool) -> Verdict:
-        for row in self.rows:
-            if row.matches(layout, scheme, activations):
-                return row.experts if experts else row.dense
+        if row := _first_match(self, layout, scheme, activations):
+            return row.experts if experts else row.dense
         return self.otherwise
+
+
+@functools.lru_cache(256)
+def _first_match(runtime: Runtime, layout: str, scheme: Scheme, activations: Activations) -> Row | None:
+    return next((row for row in runtime.rows if row.matches(layout, scheme, activations)), None)

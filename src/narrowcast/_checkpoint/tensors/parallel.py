@@ -2,7 +2,8 @@
 
 import mmap
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from narrowcast._checkpoint.tensors.windows import USUAL_VALUES, Window
@@ -32,6 +33,15 @@ def usable_threads(asked: int) -> int:
             continue
         return count
     return 1
+
+
+@contextmanager
+def kernels_on_this_thread() -> Iterator[None]:
+    was_alone, this_thread.alone = this_thread.alone, True
+    try:
+        yield
+    finally:
+        this_thread.alone = was_alone
 
 
 def for_each_window(items: Iterable[tuple[_Item, Window]], work: Callable[[_Item, Window], None], threads: int) -> int:
@@ -69,19 +79,17 @@ def for_each_window(items: Iterable[tuple[_Item, Window]], work: Callable[[_Item
 
     def drain() -> None:
         nonlocal in_flight
-        # The windows are the parallelism here, so each kernel runs on the thread that calls it.
-        was_alone, this_thread.alone = this_thread.alone, True
         try:
-            while taken := take():
-                item, window = taken
-                work(item, window)
-                with room:
-                    in_flight -= window.size
-                    room.notify()
+            # The windows are the parallelism here.
+            with kernels_on_this_thread():
+                while taken := take():
+                    item, window = taken
+                    work(item, window)
+                    with room:
+                        in_flight -= window.size
+                        room.notify()
         except BaseException as error:
             stop(error)
-        finally:
-            this_thread.alone = was_alone
 
     wanted = usable_threads(threads)
     helpers: list[threading.Thread] = []

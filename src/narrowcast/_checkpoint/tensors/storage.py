@@ -1,5 +1,6 @@
 """How one array lies in a file, plain or scaled. Layouts fill in this record, and it reads and writes any window."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -82,6 +83,11 @@ class Storage:
         return any(self.parts[part.name].dtype not in part.accepted_dtypes for part in per_block)
 
     @property
+    def is_rearranged(self) -> bool:
+        """Whether the codes or the scales lie otherwise than in a Quantized."""
+        return self.biased or self.high_nibble_first or self.swizzled
+
+    @property
     def _bits(self) -> int:
         return self.format.bits if self.format else self.data.bits
 
@@ -134,7 +140,7 @@ class Storage:
             fold = np.divide if self.divides else np.multiply
             with np.errstate(over="ignore"):  # An overflow shows as infinite weights.
                 arrays["scales"] = fold(scales, arrays.pop("tensor_scale"), out=scales)
-            scheme = scheme_with(scheme, scale=FLOAT32, two_level=False)
+            scheme = _single_level(scheme)
         if not scheme.block:
             for part in parts_of(scheme):
                 arrays[part.name] = arrays[part.name].reshape(part.shape(scheme, window.shape))
@@ -151,11 +157,11 @@ class Storage:
             return self._read_per_block(part, window)
         if part.name == "tensor_scale":
             return np.asarray(self.read_tensor_scale(window.matrix))
-        return _in_format(_read_one(self.parts[part.name], window.matrix), part.format).reshape(())
+        return in_format(_read_one(self.parts[part.name], window.matrix), part.format).reshape(())
 
     def read_tensor_scale(self, matrix: int) -> np.float32:
         entry = self.parts["tensor_scale"]
-        value = np.float32(_in_format(_read_one(entry, matrix), FLOAT32)[0, 0])
+        value = np.float32(in_format(_read_one(entry, matrix), FLOAT32)[0, 0])
         if not 0 < value < np.inf:
             raise entry.fault(f"is {value}, and a tensor scale must be positive and finite")
         return value
@@ -188,12 +194,12 @@ class Storage:
         if self.swizzled:
             return self._read_swizzled(entry, rows, columns)
         if entry.dtype == "int32":
-            return _in_format(self._read_packed_down(entry, window.matrix, rows, columns), part.format)
+            return in_format(self._read_packed_down(entry, window.matrix, rows, columns), part.format)
         _, height, width = self.block_grid
         # A single value serves every matrix of a stack.
         above = window.matrix * height if entry.size > 1 else 0
         items = read_items(entry, width, range(above + rows.start, above + rows.stop), columns)
-        return _in_format(items, part.format)
+        return in_format(items, part.format)
 
     def _read_swizzled(self, entry: Entry, rows: range, columns: range) -> Array:
         """Reads each whole band of tiles that the rows touch, and cuts the scales out of them."""
@@ -269,13 +275,18 @@ def to_float32(array: Array, format: Format) -> Array:
     return np.asarray(decode(array, format) if is_narrow(format) else cast(array, FLOAT32))
 
 
-def _in_format(items: Array, format: Format) -> Array:
+def in_format(items: Array, format: Format) -> Array:
     """An entry's items as a Quantized would hold a part of this format."""
     if is_narrow(format):
         return items.view(np.uint8)
     if items.dtype == tagged_dtype(format.name):
         return items
     return np.asarray(cast(items, format))
+
+
+@functools.lru_cache(256)
+def _single_level(scheme: Scheme) -> Scheme:
+    return scheme_with(scheme, scale=FLOAT32, two_level=False)
 
 
 def _read_one(entry: Entry, matrix: int) -> Array:
@@ -290,5 +301,9 @@ def _blocks_touched(span: range, side: int) -> range:
 
 def _flip_sign_bits(codes: Array, bits: int, count: int) -> Array:
     """Turns rows of `count` packed integers from two's complement to biased, or back."""
-    sign_bits = np.full(count, 1 << (bits - 1), np.uint8)
-    return np.asarray(codes ^ pack(sign_bits, bits))
+    return np.asarray(codes ^ _sign_bits(bits, count))
+
+
+@functools.lru_cache(4)
+def _sign_bits(bits: int, count: int) -> Array:
+    return np.asarray(pack(np.full(count, 1 << (bits - 1), np.uint8), bits))
