@@ -112,6 +112,17 @@ def test_many_threads_in_a_small_address_space(tmp_path, converted):
     assert contents(tmp_path / "out") == contents(converted(source, "nvfp4"))
 
 
+def test_threads_do_not_each_keep_a_large_window(tmp_path):
+    """A row of tiles of so wide a matrix takes 16 MB once it is decoded."""
+    codes = np.tile(files.fp8_codes(128, 2**15), (24, 1))
+    tensors = {"a.weight": codes, "a.weight_scale_inv": np.full((24, 256), 0.3, np.float32)}
+    source = write(tmp_path / "source", tensors, files.quantized_config("fp8", weight_block_size=[128, 128]))
+    options = "--to", "fp8_block_ue8m0", "--threads", 64
+    status, _, peak, _ = run_capped(16_000 * MB, "convert", source, tmp_path / "out", *options)
+    assert status == 0
+    assert peak < 250 * MB
+
+
 def test_an_address_space_too_small_for_the_libraries_is_named(tmp_path, source):
     status, error, *_ = run_capped(200 * MB, "convert", source, tmp_path / "out", "--to", "nvfp4")
     assert status == 1
