@@ -51,9 +51,10 @@ class Printer(ABC):
         if value.operation == "loop":
             return [*always, *invariants(inner[0], value.free)]
         if value.operation == "branch":
-            chosen, otherwise = (in_order(side, self.texts) for side in inner)
-            in_chosen = set(chosen)
-            return [*always, *(each for each in otherwise if each in in_chosen and each.free <= value.free)]
+            in_rare_side = set(in_order(inner[0], self.texts))
+            # Not what the usual side itself needs only rarely, behind another branch.
+            usual = in_order(inner[1], self.texts, lambda each: regions(each)[0])
+            return [*always, *(each for each in usual if each in in_rare_side and each.free <= value.free)]
         return always
 
     def emit(self, roots: Sequence[Value]) -> list[str]:

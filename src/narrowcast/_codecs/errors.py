@@ -9,9 +9,9 @@ from narrowcast._codecs import scales
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import nearest_value, to_float32
 from narrowcast._ir.transposes import deinterleave
-from narrowcast._ir.types import F32
+from narrowcast._ir.types import F32, U32
 from narrowcast._ir.values import Value, node
-from narrowcast._spec.formats import E8M0, FloatFormat, Format, least_positive
+from narrowcast._spec.formats import BFLOAT16, E8M0, FloatFormat, Format, least_positive
 from narrowcast._spec.schemes import LARGEST_SEARCHED_BLOCK, Scheme
 
 ERROR_RUN = 16
@@ -27,7 +27,12 @@ def _columns(blocks: BlockScales, values: Value, source: Format) -> list[Value]:
     if isinstance(blocks.scheme.element, FloatFormat):
         # A float's error is the same for both signs.
         values &= values.type.mask >> 1
-    return deinterleave(to_float32(values, source), _run_length(blocks, values))
+    length = _run_length(blocks, values)
+    if source != BFLOAT16 or length == 1:
+        return deinterleave(to_float32(values, source), length)
+    # Moved in pairs, bfloat16 values take under half the shuffles.
+    pairs = deinterleave(values.bitcast(U32), length // 2)
+    return [half.bitcast(F32) for pair in pairs for half in (pair << 16, pair & 0xFFFF0000)]
 
 
 def _add_runs(totals: Value, runs: Value) -> Value:

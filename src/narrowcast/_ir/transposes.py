@@ -41,8 +41,13 @@ def _transposed_squares(lines: list[Value]) -> list[Value]:
 
 
 def deinterleave(value: Value, count: int) -> list[Value]:
-    """`[value[start::count] for start in range(count)]`, by halves, which LLVM turns into far fewer shuffles."""
-    if count == 1:
-        return [value]
-    even, odd = deinterleave(value[0::2], count // 2), deinterleave(value[1::2], count // 2)
-    return [part for pair in zip(even, odd, strict=True) for part in pair]
+    """`[value[start::count] for start in range(count)]`, for a power of two.
+
+    Each round unzips pairs of short vectors. LLVM would make several times as many shuffles of the long one.
+    """
+    lanes = value.lanes // count
+    vectors = [value[start : start + lanes] for start in range(0, value.lanes, lanes)]
+    for _ in range(count.bit_length() - 1):
+        pairs = list(zip(vectors[0::2], vectors[1::2], strict=True))
+        vectors = [shuffle(pair, range(start, 2 * lanes, 2)) for start in (0, 1) for pair in pairs]
+    return vectors
