@@ -57,6 +57,27 @@ def test_a_bad_out_is_refused_after_a_good_one(backend, fault):
             call(spoil(out))
 
 
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda scales, x: scales.astype(scales.dtype.newbyteorder()), "byte order"),
+        (lambda scales, x: read_only(scales), "writable"),
+        (lambda scales, x: scales.repeat(2, 1)[:, :1], "contiguous"),
+        (lambda scales, x: x[-1, -4:].reshape(4, 1), "overlap"),
+    ],
+)
+def test_a_bad_numpy_out_is_refused_after_a_good_one(spoil, message):
+    x = normal(SHAPE)
+    out = nc.quantize(x, "fp8_channel", out=nc.quantize(x, "fp8_channel"))
+    with pytest.raises(ValueError, match=message):
+        nc.quantize(x, "fp8_channel", out=nc.Quantized(**vars(out) | {"scales": spoil(out.scales, x)}))
+
+
 @TENSORS
 @pytest.mark.parametrize("part", ["data", "scales", "tensor_scale"])
 def test_a_part_of_out_that_changes_between_calls_is_refused(backend, part):
@@ -68,14 +89,14 @@ def test_a_part_of_out_that_changes_between_calls_is_refused(backend, part):
             nc.quantize(x, "nvfp4", out=out)
 
 
-@TENSORS
+@only("cpu", "cpu-torch", "cuda")
 @pytest.mark.parametrize("pitch", [32, 40])
 def test_out_may_touch_the_input_but_not_overlap_it(backend, pitch):
     memory = backend.put(normal((1000,)))
-    x, length = memory.as_strided(SHAPE, (pitch, 1), 400), 3 * pitch + 32
+    x, length = backend.restride(memory, SHAPE, (4 * pitch, 4), 1600), 3 * pitch + 32
     expected = oracle.round(backend.get(x), "e4m3")
     for start, overlaps in [(0, False), (272, False), (273, True), (399 + length, True), (400 + length, False)]:
-        out = memory[start : start + 128].view(SHAPE)
+        out = memory[start : start + 128].reshape(SHAPE)
         if overlaps:
             with pytest.raises(ValueError, match="overlap"):
                 nc.round(x, "e4m3", out=out)

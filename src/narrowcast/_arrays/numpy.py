@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from narrowcast._arrays.library import Adopted, Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Array, Library, QuickClaim, Shape
 from narrowcast._spec.dtypes import dtype_name, numpy_dtype
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -43,6 +43,25 @@ class NumpyLibrary(Library):
     def claim(self, out: Array) -> None:
         if not (out.flags.c_contiguous and out.flags.writeable):
             raise ValueError("out must be contiguous and writable")
+        if not out.dtype.isnative:
+            raise ValueError("out must be in this machine's byte order")
+
+    def quick_claim(self, models: Sequence[Array]) -> QuickClaim:
+        types = [(model.dtype, model.shape) for model in models]
+
+        def claim(outs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+            others = [given for given in inputs if isinstance(given, np.ndarray)]
+            for position, out in enumerate(outs):
+                # `carray` is contiguous, aligned and writable.
+                if type(out) is not np.ndarray or (out.dtype, out.shape) != types[position] or not out.flags.carray:
+                    return False
+                for other in others:
+                    if np.may_share_memory(out, other):
+                        return False
+                others.append(out)
+            return True
+
+        return claim
 
     def byte_strides(self, array: Array) -> Shape:
         return tuple(array.strides)
