@@ -121,6 +121,11 @@ def test_a_tuple_of_arrays_and_quantizations(backend, shape):
     backend.check_into_dirty_out(expected, kernel, *arguments)
 
 
+@only("cpu", "cuda", "model-sm_90")
+def test_a_single_row_whose_sum_is_kept_for_a_later_launch(backend):
+    check(backend, rms_norm, arguments_for(normal(128)), "nvfp4")
+
+
 @only("cpu", "webgpu", "cuda")
 def test_integers_and_narrow_values_are_quantized_by_value(backend):
     kernel = nc.kernel(lambda x: (nc.quantize(x.to("e5m2"), "mxfp4"), nc.quantize(x.to("int32") * 3, "int8_channel")))

@@ -74,6 +74,19 @@ def test_each_layout_in_every_rank(backend, layout):
         backend.check("encode", lay_out(normal(shape), layout), "e4m3", rounding=STOCHASTIC)
 
 
+@only("cpu", "cuda", "model-sm_90")
+def test_a_transposed_matrix_that_is_broadcast_to_a_batch(backend):
+    backend.check("quantize", lay_out(normal((3, 64, 32)), "broadcast_batch"), "mxfp8", axis=-2)
+
+
+@only("cpu", "cuda", "model-sm_90")
+def test_transposed_views_in_steps_of_one_row_and_of_odd_widths(backend):
+    q = oracle.quantize(normal((3, 37, 75)), "fp8_tensor")
+    backend.check("dequantize", q._replace(data=lay_out(q.data, "transposed")))
+    for block in [(3, 128), (1, 24)]:
+        backend.check("fake_quantize", normal((75, 37)), oracle.Scheme("e4m3", block, "e8m0"), axis=0)
+
+
 @matrix(left=("sliced", "transposed", "stepped"), right=("dense", "transposed_sliced", "broadcast_rows"), thin=0.5)
 def test_codes_equal_of_two_layouts(backend, left, right):
     a, b = (random_bytes(SHAPES["ragged"], seed) & 0x83 for seed in (1, 2))
@@ -146,6 +159,55 @@ def test_views_of_one_shape_do_not_share_strides(backend):
     x = normal((40, 64))
     for layout in ("sliced", "sliced_aligned", "dense", "transposed", "transposed_sliced", "sliced"):
         backend.check("encode", lay_out(x, layout), "e4m3")
+
+
+@only("cpu", "cpu-haswell", "webgpu")
+def test_numpy_views_whose_rows_overlap_or_start_at_any_byte(backend):
+    records = np.zeros(40, [("flag", "u1"), ("row", "f4", 70)])
+    records["row"] = normal((40, 70))
+    windows = np.lib.stride_tricks.sliding_window_view(normal(109), 70)
+    for view in (records["row"], records["row"].T, windows, windows.T):
+        assert_same(nc.encode(view, "e4m3", **backend.options), oracle.encode(view.copy(), "e4m3"))
+        expected = oracle.quantize(view.copy(), "mxfp8")
+        assert_same(backend.fetch(nc.quantize(view, "mxfp8", **backend.options)), expected)
+
+
+@only("cpu", "cuda")
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_small_view_that_spans_more_than_2_to_the_32_bytes(backend, is_transposed):
+    x, pitch = normal((40, 64)), 2**25 - 64
+    # Pages that are never touched take no host memory.
+    whole = np.zeros((40, pitch), np.float32) if backend is HOST else backend.torch.empty(40, pitch, device="cuda")
+    view = whole[:, :64]
+    view[...] = backend.put(x)
+    view, x = (view.T, x.T.copy()) if is_transposed else (view, x)
+    assert_same(backend.fetch(nc.encode(view, "e4m3")), oracle.encode(x, "e4m3"))
+    assert_same(backend.fetch(nc.quantize(view, "nvfp4")), oracle.quantize(x, "nvfp4"))
+    assert_same(backend.fetch(nc.kernel(lambda x: x.sum())(view)), evaluated(lambda x: x.sum(), x))
+
+
+@matrix(on=("cpu", "cuda"), layout=("sliced_aligned", "transposed"), cover=("layout",))
+def test_views_that_are_large_enough_for_threads(backend, layout):
+    x = lay_out(np.resize(normal(10_007, "bfloat16"), (1100, 1088)), layout)
+    backend.check("quantize", x, "nvfp4", swizzled=True)
+    function = FUNCTIONS["rms_norm"]
+    arguments = x, *arguments_for(x.view)[1:]
+    assert_same(backend.call(nc.kernel(function), *arguments), evaluated(function, *arguments))
+
+
+@matrix(source=("float8_e5m2", "int8", "int32", "float64"), layout=("sliced", "transposed"), shape=SHAPES, thin=0.3)
+def test_quantize_elements_of_every_size(backend, source, layout, shape):
+    x = normal(SHAPES[shape], "float64" if source == "int32" else source, 50).astype(source)
+    check(backend, layout, "quantize", lay_out(x, layout), "mxfp4")
+
+
+@matrix(layout=("sliced", "permuted", "transposed", "broadcast_rows"), reduces=(False, True), thin=0.5)
+def test_stochastic_rounding_in_a_kernel_counts_positions_in_the_view(backend, layout, reduces):
+    def function(x, rounding):
+        return (x / x.max() if reduces else x).to("float16", rounding=rounding)
+
+    x = lay_out(normal(SHAPES["ragged"]), layout)
+    assert_same(backend.call(nc.kernel(function), x, STOCHASTIC), evaluated(function, x, STOCHASTIC))
 
 
 @pytest.mark.parametrize("layout", ["sliced", "transposed"])
