@@ -8,7 +8,7 @@ import pytest
 
 import narrowcast as nc
 from tests import oracle
-from tests.api.harness import LIBRARIES, ROUNDINGS, STOCHASTIC, assert_same, matrix, only
+from tests.api.harness import HOST, LIBRARIES, ROUNDINGS, STOCHASTIC, assert_same, matrix, only
 from tests.api.kernel_functions import FUNCTIONS, arguments_for, evaluated, quantizing, rms_norm, silu_gate
 from tests.api.layouts import lay_out
 from tests.api.test_blocks import RULES, takes
@@ -180,6 +180,16 @@ X = normal((4, 64))
 def test_mistakes_in_the_function(function, kind, message):
     with pytest.raises(kind, match=message):
         nc.kernel(function)(X)
+
+
+def test_a_stochastically_rounded_value_is_quantized_along_rows_only():
+    def rounded_twice(axis):
+        return nc.kernel(lambda x, seed: nc.quantize(x.to("e5m2", rounding=seed), "mxfp4", rounding=seed, axis=axis))
+
+    expected = oracle.quantize(oracle.cast(X, "e5m2", rounding=STOCHASTIC), "mxfp4", rounding=STOCHASTIC)
+    assert_same(HOST.call(rounded_twice(-1), X, STOCHASTIC), expected)
+    with pytest.raises(ValueError, match="only be quantized with axis=-1"):
+        HOST.run(rounded_twice(-2), X, STOCHASTIC)
 
 
 def test_a_wrong_out_is_refused_before_any_result_is_written():

@@ -5,7 +5,7 @@ import pytest
 
 import narrowcast as nc
 from tests import oracle
-from tests.api.harness import BACKENDS, LIBRARIES, assert_same, matrix, only
+from tests.api.harness import BACKENDS, HOST, LIBRARIES, STOCHASTIC, assert_same, matrix, only
 from tests.api.kernel_functions import FUNCTIONS, arguments_for, evaluated
 from tests.api.layouts import lay_out
 from tests.api.test_user_kernels import EVERY_KIND, integers
@@ -109,6 +109,13 @@ def test_vectors_columns_and_reduced_values_broadcast(backend, shape, layout):
 
     x, _, vector, column = arguments_for(normal(shape))
     check(backend, function, lay_out(vector, layout), lay_out(column, layout), x, np.array(0.3, np.float32))
+
+
+def test_each_element_rounds_a_reduced_value_with_its_own_random_bits():
+    x = normal((5, 70))
+    expected = oracle.cast(np.broadcast_to(row_sum(x), x.shape), "float16", rounding=STOCHASTIC)
+    kernel = nc.kernel(lambda x, seed: x.sum().to("float16", rounding=seed))
+    assert_same(HOST.call(kernel, x, STOCHASTIC), expected)
 
 
 @only(*LIBRARIES)

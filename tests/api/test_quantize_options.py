@@ -121,16 +121,15 @@ X = normal((8, 64))
 
 def refuses(backend, kind, message, call, x, out, **options):
     """Assert that the call raises, and writes to neither `x` nor `out`."""
-    before = [np.array(array) for array in _host_arrays(backend, x, out)]
+    before = _bytes_of(backend, x, out)
     with pytest.raises(kind, match=message):
         getattr(nc, call)(x, options.pop("scheme", "mxfp8"), out=out, **options, **backend.options)
-    for array, earlier in zip(_host_arrays(backend, x, out), before, strict=True):
-        oracle.assert_same(array, earlier)
+    assert _bytes_of(backend, x, out) == before
 
 
-def _host_arrays(backend, x, out):
+def _bytes_of(backend, x, out):
     arrays = [x, out.data, out.scales] if isinstance(out, nc.Quantized) else [x, out]
-    return [array if type(array) is np.ndarray else backend.get(array) for array in arrays]
+    return [(array if type(array) is np.ndarray else backend.get(array)).tobytes() for array in arrays]
 
 
 def other(backend, shape=X.shape, scheme="mxfp8", **options):
@@ -183,6 +182,14 @@ def test_a_read_only_out_is_refused(backend, part):
     out = other(backend, scheme="nvfp4")
     getattr(out, part).flags.writeable = False
     refuses(backend, ValueError, "writable", "quantize", X, out, scheme="nvfp4")
+
+
+@only("cpu")
+def test_an_out_in_the_other_byte_order_is_refused(backend):
+    q, swapped = other(backend, scheme="fp8_channel"), np.dtype(np.float32).newbyteorder()
+    out = nc.Quantized(q.data, q.scales.astype(swapped), scheme="fp8_channel", shape=X.shape)
+    refuses(backend, ValueError, "byte order", "quantize", X, out, scheme="fp8_channel")
+    refuses(backend, ValueError, "dtype", "fake_quantize", X, X.astype(swapped))
 
 
 @only("cpu-torch", "cuda")
