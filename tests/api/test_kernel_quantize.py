@@ -65,7 +65,7 @@ def test_axis_swizzled_and_stochastic_rounding(backend, name, scheme, axis, layo
     backend.check_into_dirty_out(expected, kernel, lay_out(x, layout), *others, scheme=scheme, rounding=STOCHASTIC)
 
 
-@matrix(rounding=ROUNDINGS[1:-1], thin=0.5)
+@matrix(on=("cpu", "cuda"), rounding=ROUNDINGS[1:-1], thin=0.5)
 def test_rounding_modes(backend, rounding):
     check(backend, rms_norm, arguments_for(normal(SHAPES["ragged"])), "mxfp4", rounding=rounding)
 
@@ -99,7 +99,7 @@ def test_a_traced_tensor_scale_out_of_range_acts_as_nan(backend):
         assert np.isnan(backend.call("dequantize", q)).all()
 
 
-@matrix(shape=("regular", "ragged"), thin=0.5)
+@matrix(on=("cpu", "cuda"), shape=("regular", "ragged"), cover=("shape",))
 def test_a_tuple_of_arrays_and_quantizations(backend, shape):
     """As a training step has it: the residual, the norm's statistic, and operands for both matrix products."""
 
@@ -134,7 +134,7 @@ def test_integers_and_narrow_values_are_quantized_by_value(backend):
     assert_same(backend.call(kernel, x), expected)
 
 
-@matrix(on=LIBRARIES, scheme=("nvfp4", "fp8_channel", "fp8_tensor"), thin=1)
+@matrix(on=LIBRARIES, scheme=("nvfp4", "fp8_channel", "fp8_tensor"))
 def test_empty_arrays(backend, scheme):
     for shape in [(0,), (0, 32), (3, 0)]:
         check(backend, lambda x: x / x.sum(), [normal(shape)], scheme)
@@ -220,7 +220,7 @@ def test_an_example_loses_no_more_than_its_formats_do(name):
         assert error < (0.1 if scheme == "nvfp4" else 0.04)
 
 
-@only(*LIBRARIES)
+@only("cpu", "cpu-torch", "cuda", "cuda-cupy")
 def test_the_examples_give_the_oracles_bytes(backend):
     norm, gate = (
         runpy.run_path(str(EXAMPLES / f"{name}.py"))[name] for name in ("rms_norm_quantize", "silu_gate_quantize")

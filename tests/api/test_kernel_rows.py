@@ -82,7 +82,7 @@ def test_special_values_in_every_place(backend):
     check(backend, sum_and_maximum, np.float32(rows))
 
 
-@matrix(on=EVERY_KIND, source=("bool", "int8", "int32", "uint32", "int64", "uint64"), thin=1)
+@matrix(on=EVERY_KIND, source=("bool", "int8", "int32", "uint32", "int64", "uint64"))
 def test_integer_rows_wrap(backend, source):
     x = integers(source).reshape(13, 77)
     x[0] = x.min()

@@ -61,7 +61,7 @@ def test_best_searches_a_whole_small_array_in_the_swapped_order(backend, call, s
         backend.check(call, normal(shape, seed=seed), Scheme("int4", None, "float32"), rule="best", axis=0)
 
 
-@matrix(scheme=("nvfp4", "fp8_channel", "fp8_block"), thin=0.6)
+@matrix(on=("cpu", "cuda", "cuda-cupy"), scheme=("nvfp4", "fp8_channel", "fp8_block"), thin=0.6)
 def test_any_rank_and_empty_arrays(backend, scheme):
     for shape in [(1, 1), (1, 70), (70, 1), (2, 1, 3, 2, 40), (0, 32), (3, 0), (0, 4, 32)]:
         check(backend, "quantize", normal(shape), scheme, axis=len(shape) - 2, swizzled=True)

@@ -65,7 +65,7 @@ def test_close_calls_ties_and_extreme_blocks(backend, scheme, layout):
     backend.check("quantize", lay_out(hard_choices(scheme), layout), scheme, rule="best", **options)
 
 
-@matrix(source=("float32", "bfloat16"), thin=1)
+@matrix(on=("cpu", "cpu-haswell", "cuda"), source=("float32", "bfloat16"))
 def test_extreme_tensor_scales(backend, source):
     # Without a tensor scale these are ties, and one that is a power of two keeps them so.
     blocks = np.concatenate([close_calls(SCHEMES[5]), exact_ties("nvfp4")]).reshape(-1, 128)

@@ -102,7 +102,7 @@ def test_the_first_overflow_is_the_first_in_the_view(backend, layout, shape):
     assert error.index[-2:] == (20, 50) and error.value == 1000
 
 
-@matrix(on=LIBRARIES, layout=("sliced", "transposed"), thin=1)
+@matrix(on=LIBRARIES, layout=("sliced", "transposed"))
 def test_an_overflow_in_a_view_of_packed_codes(backend, layout):
     x = np.ones((40, 72), np.float32)
     x[7, 33], x[8, 1] = 28, -28

@@ -189,7 +189,7 @@ def tied_blocks(scheme, count=150):
 
 @cache
 def exp_arguments(dtype):
-    """Specials, the edges of overflow and underflow, those with subnormal results, and where the power of two changes."""
+    """Specials, the edges of the range, those with subnormal results, and where the power of two changes."""
     limits, random = np.finfo(dtype), np.random.default_rng(5)
     vanishes, subnormal, overflows = np.log(np.float64([limits.smallest_subnormal, limits.tiny, limits.max]))
     steps = np.arange(2 * limits.maxexp + 2 * limits.nmant + 8) * np.log(2) / 2
