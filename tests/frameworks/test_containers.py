@@ -32,15 +32,17 @@ SCALES = st.sampled_from(["e8m0", "f16", "bf16", "f32", nc.FloatFormat(4, 3, spe
 SCHEMES = st.builds(nc.Scheme, ELEMENTS, BLOCKS, SCALES) | st.sampled_from(list(nc.SCHEMES.values()))
 
 
-@given(SCHEMES, st.lists(st.integers(0, 40), min_size=1, max_size=3))
-def test_any_scheme_and_shape_survive_a_tree_and_a_pickle(scheme, shape):
-    q = nc.quantize(torch.empty(shape, device="meta"), scheme)
+@given(SCHEMES, st.lists(st.integers(0, 40), min_size=1, max_size=3), st.booleans())
+def test_any_scheme_and_shape_survive_a_tree_and_a_pickle(scheme, shape, swizzled):
+    swizzled = swizzled and scheme.block is not None
+    q = nc.quantize(torch.empty(shape, device="meta"), scheme, swizzled=swizzled)
     leaves, tree = pytree.tree_flatten(q)
     assert len(leaves) == 2 + scheme.two_level
     assert pytree.tree_structure(pytree.tree_map(lambda leaf: 0, q)) == tree
     from_text = pytree.treespec_loads(pytree.treespec_dumps(tree))
     for again in (pytree.tree_unflatten(leaves, from_text), pickle.loads(pickle.dumps(q))):
         assert (again.scheme, again.scheme.element.name, again.shape) == (scheme, scheme.element.name, tuple(shape))
+        assert again.swizzled is swizzled
 
 
 def test_mapping_over_the_leaves_may_add_a_batch():

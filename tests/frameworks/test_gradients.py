@@ -15,6 +15,7 @@ STRAIGHT = {
     "cast": (lambda x: nc.cast(x, "bf16").float(), oracle.round(X, "bfloat16")),
     "cast_narrow": (lambda x: nc.cast(x, torch.float8_e5m2).float(), oracle.round(X, "e5m2")),
     "fake_quantize": (lambda x: nc.fake_quantize(x, "nvfp4"), oracle.dequantize(oracle.quantize(X, "nvfp4"))),
+    "down the columns": (lambda x: nc.fake_quantize(x, "mxfp8", axis=0), oracle.fake_quantize(X, "mxfp8", axis=0)),
 }
 
 
@@ -65,6 +66,8 @@ def test_out_may_not_be_part_of_a_recorded_graph():
     weight = torch.nn.Parameter(HOST.put(X))
     with pytest.raises(ValueError, match="no_grad"):
         nc.round(HOST.put(X), "e4m3", out=weight)
+    with pytest.raises(ValueError, match="no_grad"):
+        nc.fake_quantize(weight, "mxfp8", out=HOST.put(X))
     loss = (weight**2).sum()
     with torch.no_grad():
         nc.round(weight, "e4m3", out=weight)

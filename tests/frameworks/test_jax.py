@@ -130,3 +130,9 @@ def test_a_sharded_array_is_refused_and_its_shards_stay_where_they_are():
         print([nc.encode(shard.data, "e4m3").device.id for shard in x.addressable_shards])
     """
     assert run_script(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").split("\n") == ["True", "[0, 1]"]
+
+
+def test_swizzled_scales_stay_so_through_jit(host):
+    expected = oracle.quantize(X, "nvfp4", axis=0, swizzled=True)
+    q = jax.jit(lambda q: q)(host.run("quantize", X, "nvfp4", axis=0, swizzled=True))
+    assert_same(host.fetch((q, nc.dequantize(q))), (expected, oracle.dequantize(expected)))

@@ -7,38 +7,13 @@ import pytest
 
 import narrowcast as nc
 from tests import oracle
-from tests.api.harness import BACKENDS, assert_same, only
+from tests.api.harness import assert_same
 from tests.api.test_process import run_script
 from tests.frameworks.calls import CALLS, assert_all_right, call_all
+from tests.frameworks.compiling import DEVICES, HOST, Module, compile_counting, torch
 from tests.oracle.inputs import normal
 
-torch = pytest.importorskip("torch")
-DEVICES = only("cpu-torch", "cuda")
-HOST = BACKENDS["cpu-torch"]
-
-
-@pytest.fixture(autouse=True)
-def forget_compiled_code():
-    torch.compiler.reset()
-
-
-class Module(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def compile_counting(function, **options):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    return torch.compile(function, fullgraph=True, backend=backend, **options), graphs
+pytestmark = pytest.mark.usefixtures("forget_compiled_code")
 
 
 @DEVICES

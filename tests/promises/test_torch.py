@@ -77,7 +77,8 @@ def test_an_exported_program(release):
     x = torch.from_numpy(values)
     results = torch.export.load(release / "program.pt2").module()(x, nc.quantize(x, "nvfp4"))
     expected = samples.program(oracle, values, oracle.quantize(values, "nvfp4"))
-    assert {f"narrowcast::{name}" for name in results} == recorded(release, "torch")["schemas"].keys()
+    public = {name for name in recorded(release, "torch")["schemas"] if "::_" not in name}
+    assert {f"narrowcast::{name}" for name in results} == public
     assert_holds(results.pop("quantize"), expected["quantize"], to_numpy)
     for name, result in results.items():
         oracle.assert_same(to_numpy(result), expected[name])
