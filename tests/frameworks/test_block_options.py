@@ -194,7 +194,7 @@ def test_a_subclass_fills_a_quantized():
     [
         ({"scheme": "mxfp8"}, "the result's scheme"),
         ({"axis": 0}, "the result's shape"),
-        ({"swizzled": True}, "must have swizzled=True"),
+        ({"swizzled": True}, "must have swizzled="),
         ({"axis": 2}, "axis must be"),
         ({"swizzled": 1}, "True or False"),
     ],
@@ -207,7 +207,9 @@ def test_a_wrong_out_or_option_is_refused_before_any_work(options, message):
     kept = oracle.quantize(-X, "mxfp4")
     q = HOST.translate(kept)
     with pytest.raises(Exception, match=message):
-        torch.compile(work, backend="eager")(HOST.put(X), q)
+        torch.compile(work, backend="eager", fullgraph=True)(HOST.put(X), q)
+    with pytest.raises((TypeError, ValueError), match=message):
+        torch.compile(work, backend="eager", dynamic=True)(HOST.put(X), q)
     with pytest.raises((TypeError, ValueError), match=message):
         torch.export.export(Module(lambda pair: work(*pair)), ((HOST.put(X), q),), strict=False)
     assert_same(HOST.fetch(q), kept)

@@ -45,6 +45,11 @@ def expected_norm(x, scheme="nvfp4", *, epsilon=1e-5, **options):
     return oracle.quantize(normalized, scheme, **options), largest
 
 
+@nc.kernel
+def with_a_branch(x):
+    return x if x > 0 else -x
+
+
 def layer(x, weight):
     return norm(x, weight, x.shape[-1], swizzled=True)
 
@@ -159,6 +164,7 @@ def test_formats_that_share_a_name_are_told_apart():
 
 
 def test_inductors_cache_on_disk_serves_the_same_kernel_and_no_other(tmp_path):
+    """The kernel is the first call of its process too."""
     script = """
         import torch
         import narrowcast as nc
@@ -261,20 +267,33 @@ def test_a_subclass_and_a_dispatch_mode_go_through_the_operator():
 def test_what_a_graph_cannot_hold_breaks_it():
     apply = nc.kernel(lambda x, function: function(x))
 
-    def work(x):
-        return nc.kernel(lambda x: x * 2)(apply(x + 1, abs)) - 1
-
-    assert_same(HOST.call(torch.compile(work, backend="eager"), X), np.abs(X + 1) * 2 - 1)
-    assert_same(torch.compile(lambda x: apply(x + 1, abs), backend="eager")(X), np.abs(X + 1))
+    compiled = torch.compile(lambda x: apply(x + 1, abs) * 2, backend="eager")
+    for result in (HOST.call(compiled, X), compiled(X)):
+        assert_same(result, np.abs(X + 1) * 2)
     for trace in (compiled_whole, lambda function: lambda x: torch.export.export(Module(function), (x,))):
         with pytest.raises(Exception, match="from a closure"):
             trace(lambda x: apply(x, abs))(HOST.put(X))
 
 
+def test_to_define_a_kernel_breaks_the_graph():
+    def double(x):
+        return x * 2
+
+    def work(x):
+        return nc.kernel(double)(x + 1) - 1
+
+    with pytest.raises(Exception, match="outside the compiled function"):
+        compiled_whole(work)(HOST.put(X))
+    compiled = torch.compile(work, backend="eager")
+    # Each call makes a new kernel, until torch tires of compiling for them.
+    for _ in range(torch._dynamo.config.recompile_limit + 2):
+        assert_same(HOST.call(compiled, X), (X + 1) * 2 - 1)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x, double: nc.kernel(lambda x: x if x > 0 else -x)(x), "control flow"),
+        (lambda x, double: with_a_branch(x), "control flow"),
         (lambda x, double: norm(x, x[0, :5], 64), "must have equal shapes"),
         (lambda x, double: norm(x, x[0], 64, out=x), "out must be a tuple of 2"),
         (lambda x, double: double(x, out=x[:3].clone()), "the result's shape and dtype"),
@@ -283,8 +302,9 @@ def test_what_a_graph_cannot_hold_breaks_it():
     ids=["function", "shapes", "tuple", "fit", "strides"],
 )
 def test_errors_reach_the_caller_of_compiled_code(call, message):
-    with pytest.raises(Exception, match=message):
-        torch.compile(call, backend="eager")(HOST.put(X), times(2))
+    for fullgraph in (True, False):
+        with pytest.raises(Exception, match=message):
+            torch.compile(call, backend="eager", dynamic=True, fullgraph=fullgraph)(HOST.put(X), times(2))
 
 
 @pytest.mark.filterwarnings("ignore")

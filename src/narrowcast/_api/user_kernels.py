@@ -197,6 +197,8 @@ def kernel(function: Callable[..., Any]) -> KernelFunction:
     function may return `quantize(value, scheme)`. The kernel also takes `out` and `backend`, and its `.ir` and
     `.source` show what is compiled.
     """
+    if is_compiling():
+        return _hooks.torch_routing().define_kernel(function)  # type: ignore[no-any-return]
     if not callable(function):
         raise TypeError(f"kernel takes a function, not {function!r}")
     if taken := {"out", "backend"} & set(inspect.signature(function).parameters):

@@ -26,9 +26,26 @@ def define(name: str, schema: str, run: Callable[..., Any], mutates: tuple[str, 
 
 def define_into(name: str, inputs: str, run: Callable[..., None]) -> Any:
     """The twin of the operator `name` that fills the tensors of its first argument. Returns its overload."""
+
+    def run_apart(out: list[Any], *given: Any) -> None:
+        try:
+            run(out, *given)
+        except ValueError:
+            # An `out` that overlaps an input is refused before any work. Inductor can make one of correct code: it
+            # drops the clone of a tensor that is not needed later.
+            if not any(_shares_memory(leaf, out) for leaf in pytree.tree_leaves(given)):
+                raise
+            run(out, *pytree.tree_map(lambda leaf: leaf.clone() if _shares_memory(leaf, out) else leaf, given))
+
     name = f"_{name.lstrip('_')}_into"
-    define(name, f"(Tensor(a!)[] out, {inputs}) -> ()", run, mutates=("out",))
+    define(name, f"(Tensor(a!)[] out, {inputs}) -> ()", run_apart, mutates=("out",))
     return overload_of(name)
+
+
+def _shares_memory(value: Any, tensors: list[Any]) -> bool:
+    if not isinstance(value, torch.Tensor) or value.is_meta:
+        return False
+    return value.untyped_storage().data_ptr() in [tensor.untyped_storage().data_ptr() for tensor in tensors]
 
 
 def overload_of(name: str) -> Any:

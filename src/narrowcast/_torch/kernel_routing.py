@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from narrowcast._api import user_kernels
 from narrowcast._api.user_kernels import KernelFunction
 from narrowcast._arrays.torch import check_tensor
 from narrowcast._spec.formats import Format
 from narrowcast._spec.rounding import Stochastic
 from narrowcast._spec.schemes import Scheme
 from narrowcast._spec.serialization import spell_format, spell_scheme
+from narrowcast._torch.graph_breaks import outside_the_graph, with_eager_errors
 from narrowcast._torch.kernel_operators import KERNEL, KERNEL_INTO, Description, read_form, result_types, results_from
 from narrowcast._torch.parameters import lower_rounding, signed
 from narrowcast._torch.results import checked_out
-from narrowcast._torch.watching import is_transformed_or_forward
+from narrowcast._torch.watching import is_traced, is_transformed_or_forward
 
 # `torch.compile` then runs the method once instead of reading it. This mark is all that `assume_constant_result` sets,
 # and to call that would import the compiler into programs that never use it.
@@ -29,6 +31,11 @@ _LEAST_OF_EACH_TYPE = (2**63, 2**32, 2**31, 0, -(2**31), -(2**63))
 """Where `number_bits` goes from one type of integer to the next."""
 
 
+def define_kernel(function: Any) -> Any:
+    """A kernel that `torch.compile` made while reading would be only a model of one, with no function to trace."""
+    return outside_the_graph("define an @nc.kernel outside the compiled function", user_kernels.kernel, function)
+
+
 def route_kernel(
     kernel: KernelFunction, arguments: tuple[Any, ...], keywords: dict[str, Any], out: Any, backend: str | None
 ) -> Any:
@@ -36,22 +43,30 @@ def route_kernel(
     if is_transformed_or_forward() or torch.jit.is_tracing():
         # A derivative would be zero with no warning, and a TorchScript file would lack the kernel.
         raise TypeError("a kernel cannot run under torch.func, forward mode or torch.jit.trace: call it outside")
+    kinds = [_describe(value)[0] for value in (*arguments, *keywords.values())]
+    if "tensor" in kinds and "other" not in kinds:
+        return with_eager_errors(_through_operator, kernel, kernel._direct, arguments, keywords, out, backend)
+    if not torch.compiler.is_dynamo_compiling() and is_traced():
+        raise TypeError(_WHAT_A_GRAPH_HOLDS)
+    return outside_the_graph(_WHAT_A_GRAPH_HOLDS, kernel._direct, arguments, keywords, out, backend)
+
+
+def _through_operator(
+    kernel: KernelFunction, arguments: tuple[Any, ...], keywords: dict[str, Any], out: Any, backend: str | None
+) -> Any:
     given = [*arguments, *keywords.values()]
     described = tuple([_describe(value) for value in given])
-    kinds = [kind for kind, _ in described]
-    if "other" in kinds or "tensor" not in kinds:
-        return _outside_the_graph(kernel, arguments, keywords, out, backend)
 
     def of_kind(wanted: str) -> list[Any]:
-        return [value for value, kind in zip(given, kinds, strict=True) if kind == wanted]
+        return [value for value, (kind, _) in zip(given, described, strict=True) if kind == wanted]
 
     tensors = [tensor.detach() for tensor in of_kind("tensor")]
     for tensor in tensors:
         check_tensor(tensor)
     floats = [float(number) for number in of_kind("float")]
     integers = [signed(number) for number in of_kind("integer")]
-    rounding = of_kind("seed")[0] if "seed" in kinds else None
-    operands = tensors, floats, integers, *lower_rounding(rounding)[1:]
+    roundings = of_kind("seed") or [None]
+    operands = tensors, floats, integers, *lower_rounding(roundings[0])[1:]
 
     # `id` makes `torch.compile` guard on this very kernel, and not only on its class.
     id(kernel)
@@ -68,14 +83,6 @@ def route_kernel(
         written += checked_out(each, type, tensors[0].device)
     KERNEL_INTO(written, key, backend, *operands)
     return out
-
-
-def _outside_the_graph(kernel: KernelFunction, *call: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        raise TypeError(_WHAT_A_GRAPH_HOLDS)
-    # `disable` breaks the graph too, but gives `fullgraph=True` no reason to report.
-    torch._dynamo.graph_break(msg=_WHAT_A_GRAPH_HOLDS)
-    return torch.compiler.disable(kernel._direct)(*call)
 
 
 def _describe(value: Any) -> Description:

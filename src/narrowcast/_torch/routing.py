@@ -10,7 +10,9 @@ from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size, chec
 from narrowcast._spec.parts import check_swizzled
 from narrowcast._spec.schemes import Scheme
 from narrowcast._torch.gradients import StraightThrough
+from narrowcast._torch.graph_breaks import with_eager_errors
 from narrowcast._torch.kernel_operators import register_kernel as register_kernel
+from narrowcast._torch.kernel_routing import define_kernel as define_kernel
 from narrowcast._torch.kernel_routing import route_kernel as route_kernel
 from narrowcast._torch.operators import DEQUANTIZE_ANY_PARTS, OPERATORS, Operator
 from narrowcast._torch.parameters import NAMED_PARTS, find_scheme
@@ -29,7 +31,7 @@ def route(name: str, first: Any, arguments: tuple[Any, ...], options: dict[str, 
         raise ValueError(OUT_WITH_GRADIENT)
     if torch.compiler.is_dynamo_compiling() or type(tensor) not in PLAIN or is_traced():
         check_tensor(tensor)
-        return _through_operator(operator, (first, *arguments), options)
+        return with_eager_errors(_through_operator, operator, operator.direct, first, arguments, options)
     if operator.passes_gradient:
         return StraightThrough.apply(lambda x: operator.direct(x, arguments, options), first)
     return operator.direct(first, arguments, options)
@@ -45,8 +47,8 @@ def _operator_for(name: str, first: Any) -> Operator:
     return OPERATORS[name]
 
 
-def _through_operator(operator: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    given, first, out = _bind(operator, arguments, options), arguments[0], options.get("out")
+def _through_operator(operator: Operator, first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    given, out = _bind(operator, (first, *arguments), options), options.get("out")
     if operator.takes_quantized:
         given["swizzled"] = first.swizzled
     lowered = [value for name, type in operator.types.items() for value in type.lower(given[name])]
