@@ -215,6 +215,18 @@ def test_a_wrong_out_or_option_is_refused_before_any_work(options, message):
     assert_same(HOST.fetch(q), kept)
 
 
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_compiled_code_measures_moves_and_indexes_a_quantized(dynamic):
+    def work(q):
+        return q.nbytes, q.to(q.device)[1], nc.dequantize(q.to("cpu")[:, 8:24]), q.to("meta").data.is_meta
+
+    x = normal((3, 40, 70))
+    q = oracle.quantize(x, "mxfp4")
+    size, *results, is_meta = torch.compile(work, fullgraph=True, dynamic=dynamic, backend="eager")(HOST.translate(q))
+    assert size == q.data.nbytes + q.scales.nbytes and is_meta
+    assert_same(HOST.fetch(tuple(results)), (oracle.quantize(x[1], "mxfp4"), oracle.dequantize(q)[:, 8:24]))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_vmap_takes_the_axis_of_each_sample():
     x = normal((3, 40, 70))

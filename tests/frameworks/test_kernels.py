@@ -322,6 +322,23 @@ def test_a_derivative_is_refused(compiled):
             run(transform, x)
 
 
+def test_an_autograd_function_gives_a_kernel_a_derivative():
+    double = times(2)
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return double(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return double(gradient)
+
+    x = HOST.put(X).requires_grad_()
+    compiled_whole(lambda x: Double.apply(x))(x).backward(HOST.put(-X))
+    assert_same(HOST.get(x.grad), X * -2)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_and_vmap_are_refused():
     double, x = times(2), HOST.put(X)

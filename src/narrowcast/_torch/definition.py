@@ -11,17 +11,20 @@ def _as_meta(tensor: Any) -> Any:
     return tensor.new_empty(tensor.shape, device="meta")
 
 
-def define(name: str, schema: str, run: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:
-    """Returns torch's definition. Results are on the device of the first tensor argument."""
+def define(name: str, schema: str, run: Callable[..., Any]) -> Any:
+    """Returns its overload. Results are on the device of the first tensor argument."""
 
     def shapes(*given: Any) -> Any:
         model = next(leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, torch.Tensor))
         results = run(*pytree.tree_map_only(torch.Tensor, _as_meta, given))
         return pytree.tree_map_only(torch.Tensor, lambda meta: model.new_empty(meta.shape, dtype=meta.dtype), results)
 
-    defined = torch.library.custom_op(f"narrowcast::{name}", run, mutates_args=mutates, schema=schema)
-    defined.register_fake(shapes)
-    return defined
+    # `custom_op` does the same, but its wrappers take longer than a small call.
+    full_name = f"narrowcast::{name}"
+    torch.library.define(full_name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.register_kernel(full_name, None, run)
+    torch.library.register_fake(full_name, shapes)
+    return getattr(torch.ops.narrowcast, name).default
 
 
 def define_into(name: str, inputs: str, run: Callable[..., None]) -> Any:
@@ -37,16 +40,10 @@ def define_into(name: str, inputs: str, run: Callable[..., None]) -> Any:
                 raise
             run(out, *pytree.tree_map(lambda leaf: leaf.clone() if _shares_memory(leaf, out) else leaf, given))
 
-    name = f"_{name.lstrip('_')}_into"
-    define(name, f"(Tensor(a!)[] out, {inputs}) -> ()", run_apart, mutates=("out",))
-    return overload_of(name)
+    return define(f"_{name.lstrip('_')}_into", f"(Tensor(a!)[] out, {inputs}) -> ()", run_apart)
 
 
 def _shares_memory(value: Any, tensors: list[Any]) -> bool:
     if not isinstance(value, torch.Tensor) or value.is_meta:
         return False
     return value.untyped_storage().data_ptr() in [tensor.untyped_storage().data_ptr() for tensor in tensors]
-
-
-def overload_of(name: str) -> Any:
-    return getattr(torch.ops.narrowcast, name).default

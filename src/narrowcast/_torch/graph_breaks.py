@@ -10,7 +10,7 @@ def outside_the_graph(reason: str, direct: Callable[..., Any], *call: Any) -> An
     if torch.compiler.is_dynamo_compiling():
         # `disable` breaks the graph too, but gives `fullgraph=True` no reason to report. By keyword, the reason
         # would have to be a constant, and one that shows a shape or a scheme is not.
-        torch._dynamo.graph_break(reason)
+        torch._dynamo.graph_break(f"narrowcast: {reason}")
     return torch.compiler.disable(direct)(*call)
 
 

@@ -27,7 +27,7 @@ from narrowcast._spec.numbers import checked_integer
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._spec.serialization import read_format, read_scheme, spell_format, spell_scheme
-from narrowcast._torch.definition import define, define_into, overload_of
+from narrowcast._torch.definition import define, define_into
 from narrowcast._torch.parameters import find_scheme, lift_rounding
 from narrowcast._torch.results import quantized_type, tensors_of
 
@@ -187,6 +187,5 @@ _INPUTS = (
     "str key, str? backend, Tensor[] tensors, float[] floats, SymInt[] integers, "
     "Tensor? seed, SymInt? seed_number, SymInt offset"
 )
-define("_kernel", f"({_INPUTS}) -> Tensor[]", _run)
-KERNEL = overload_of("_kernel")
+KERNEL = define("_kernel", f"({_INPUTS}) -> Tensor[]", _run)
 KERNEL_INTO = define_into("_kernel", _INPUTS, _run_into)

@@ -13,7 +13,7 @@ from narrowcast._api import blocks, elements, swizzle  # noqa: F401
 from narrowcast._api.dispatch import CALLS, Call
 from narrowcast._api.quantized import Quantized
 from narrowcast._spec.parts import check_swizzled
-from narrowcast._torch.definition import define, define_into, overload_of
+from narrowcast._torch.definition import define, define_into
 from narrowcast._torch.parameters import PARAMETER_TYPES, QUANTIZED_BY_NAMED_PARTS, ParameterType, find_scheme
 from narrowcast._torch.results import QuantizedType, quantized_type, tensors_of
 
@@ -45,9 +45,9 @@ class Operator:
         self.types = {parameter.name: types[parameter.annotation] for parameter in parameters}
 
         inputs = ", ".join(_schema_text(parameter, self.types[parameter.name]) for parameter in parameters)
-        defined = define(name, f"({inputs}) -> {'Tensor[]' if self.returns_quantized else 'Tensor'}", self._run)
-        defined.register_autograd(self._backward, setup_context=self._setup_context)
-        self.overload = overload_of(name)
+        results = "Tensor[]" if self.returns_quantized else "Tensor"
+        self.overload = define(name, f"({inputs}) -> {results}", self._run)
+        torch.library.register_autograd(self.overload, self._backward, setup_context=self._setup_context)
         self.into: Any = define_into(name, inputs, self._run_into) if self.takes_out else None
         self._schema_defaults = tuple(argument.default_value for argument in self.overload._schema.arguments)
 
