@@ -86,7 +86,11 @@ def test_opcheck(backend, name, in_place):
     arguments, options, out = {
         "quantize": ((x, "nvfp4"), {"axis": 0, "swizzled": True}, pytree.tree_leaves(q)),
         "fake_quantize": ((x, "nvfp4"), {"axis": -2}, [x.new_zeros(x.shape)]),
-        "dequantize": ((q.data, q.scales, "nvfp4", q.shape, q.tensor_scale), {"swizzled": True}, [x.new_zeros(q.shape)]),
+        "dequantize": (
+            (q.data, q.scales, "nvfp4", q.shape, q.tensor_scale),
+            {"swizzled": True},
+            [x.new_zeros(q.shape)],
+        ),
     }[name]
     if in_place:
         name, arguments = f"_{name}_into", (out, *arguments)
@@ -96,7 +100,9 @@ def test_opcheck(backend, name, in_place):
 
 def test_compiled_and_exported_code_takes_and_makes_swizzled_scales():
     def work(q):
-        again = nc.Quantized(q.data, q.scales, scheme="nvfp4", shape=q.shape, tensor_scale=q.tensor_scale, swizzled=True)
+        again = nc.Quantized(
+            q.data, q.scales, scheme="nvfp4", shape=q.shape, tensor_scale=q.tensor_scale, swizzled=True
+        )
         return nc.dequantize(q), nc.dequantize(again), again
 
     q = oracle.quantize(X, "nvfp4", swizzled=True)

@@ -44,6 +44,22 @@ def test_functional_transforms_and_forward_mode(name):
         assert torch.equal(forward.unpack_dual(call(forward.make_dual(x, weights))).tangent, weights)
 
 
+@only("cpu-torch", "cuda")
+def test_a_compiled_backward_pass_quantizes_along_the_other_axis(backend):
+    class Store(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return nc.dequantize(nc.quantize(x, "mxfp8"))
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return nc.dequantize(nc.quantize(gradient, "mxfp4", axis=0, swizzled=True)).T
+
+    x = backend.put(X).requires_grad_()
+    torch.compile(lambda x: Store.apply(x), fullgraph=True, backend="aot_eager")(x).backward(backend.put(WEIGHTS))
+    oracle.assert_same(backend.get(x.grad), oracle.fake_quantize(WEIGHTS, "mxfp4", axis=0))
+
+
 def test_second_derivatives():
     x = HOST.put(X).requires_grad_()
     (first,) = torch.autograd.grad((nc.round(x, "e4m3") ** 2).sum(), x, create_graph=True)

@@ -318,7 +318,7 @@ def test_a_derivative_is_refused(compiled):
     with pytest.raises(RuntimeError, match="does not require grad"):
         run(lambda x: double(x).sum(), x.clone().requires_grad_()).backward()
     for transform in (torch.func.grad(lambda x: double(x).sum()), lambda x: torch.func.jvp(double, (x,), (x,))):
-        with pytest.raises(TypeError, match="cannot run under torch.func"):
+        with pytest.raises(TypeError, match=r"cannot run under torch\.func"):
             run(transform, x)
 
 

@@ -8,7 +8,6 @@ import torch
 
 from narrowcast._api import user_kernels
 from narrowcast._api.user_kernels import KernelFunction
-from narrowcast._arrays.torch import check_tensor
 from narrowcast._spec.formats import Format
 from narrowcast._spec.rounding import Stochastic
 from narrowcast._spec.schemes import Scheme
@@ -17,7 +16,7 @@ from narrowcast._torch.graph_breaks import outside_the_graph, with_eager_errors
 from narrowcast._torch.kernel_operators import KERNEL, KERNEL_INTO, Description, read_form, result_types, results_from
 from narrowcast._torch.parameters import lower_rounding, signed
 from narrowcast._torch.results import checked_out
-from narrowcast._torch.watching import is_traced, is_transformed_or_forward
+from narrowcast._torch.watching import check_traced, is_traced, is_transformed_or_forward
 
 # `torch.compile` then runs the method once instead of reading it. This mark is all that `assume_constant_result` sets,
 # and to call that would import the compiler into programs that never use it.
@@ -62,7 +61,7 @@ def _through_operator(
 
     tensors = [tensor.detach() for tensor in of_kind("tensor")]
     for tensor in tensors:
-        check_tensor(tensor)
+        check_traced(tensor)
     floats = [float(number) for number in of_kind("float")]
     integers = [signed(number) for number in of_kind("integer")]
     roundings = of_kind("seed") or [None]

@@ -6,7 +6,7 @@ import torch
 
 from narrowcast._api.quantized import Quantized, arrays_of, check_parts, checked_shape, part_types
 from narrowcast._api.results import check_fit
-from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size, check_tensor
+from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size
 from narrowcast._spec.parts import check_swizzled
 from narrowcast._spec.schemes import Scheme
 from narrowcast._torch.gradients import StraightThrough
@@ -17,7 +17,7 @@ from narrowcast._torch.kernel_routing import route_kernel as route_kernel
 from narrowcast._torch.operators import DEQUANTIZE_ANY_PARTS, OPERATORS, Operator
 from narrowcast._torch.parameters import NAMED_PARTS, find_scheme
 from narrowcast._torch.results import checked_out
-from narrowcast._torch.watching import PLAIN, is_traced, is_transformed, is_transformed_or_forward
+from narrowcast._torch.watching import PLAIN, check_traced, is_traced, is_transformed, is_transformed_or_forward
 from narrowcast._torch.watching import watcher as watcher
 
 
@@ -30,7 +30,7 @@ def route(name: str, first: Any, arguments: tuple[Any, ...], options: dict[str, 
     if options.get("out") is not None and operator.passes_gradient and tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(OUT_WITH_GRADIENT)
     if torch.compiler.is_dynamo_compiling() or type(tensor) not in PLAIN or is_traced():
-        check_tensor(tensor)
+        check_traced(tensor)
         return with_eager_errors(_through_operator, operator, operator.direct, first, arguments, options)
     if operator.passes_gradient:
         return StraightThrough.apply(lambda x: operator.direct(x, arguments, options), first)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from narrowcast._arrays.torch import check_tensor
+
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # torch has no public way to ask about modes, transforms or forward mode, and the public `is_tracing` is slow.
@@ -21,6 +23,12 @@ def is_traced() -> Any:
 def is_transformed_or_forward() -> Any:
     """Under `torch.func` or in forward mode, neither of which an operator's own gradient serves."""
     return is_transformed() or forward_ad._current_level >= 0
+
+
+def check_traced(tensor: Any) -> None:
+    # `torch.compile` traces no sparse tensor, and forbids a look at the layout in an autograd.Function's backward.
+    if not torch.compiler.is_dynamo_compiling() or tensor.is_nested:
+        check_tensor(tensor)
 
 
 def _is_watched(tensor: Any) -> Any:
