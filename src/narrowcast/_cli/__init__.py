@@ -1,10 +1,7 @@
 """The `narrowcast` command. Each subcommand imports what it needs when it runs, to keep start-up short."""
 
-import ctypes
 import errno
-import gc
 import os
-import platform
 import sys
 
 import click
@@ -14,14 +11,12 @@ from narrowcast._cli.convert import convert
 from narrowcast._cli.emit import emit
 from narrowcast._cli.formats import formats
 from narrowcast._cli.inspect import inspect
+from narrowcast._cli.memory import tune_memory
 from narrowcast._cli.output import complain, size_text
 from narrowcast._errors import BackendError
 from narrowcast._version import __version__
 
 _LONGEST_MESSAGE = 2000
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
-"""A plan has many objects for each tensor, and all stay in use. By default, Python would search them over and over."""
-_M_ARENA_MAX = -8
 
 # What the dynamic loader and `threading` say when the address space is used up.
 _MEMORY_MESSAGES = ("failed to map segment", "cannot map zero-fill pages", "can't start new thread")
@@ -36,10 +31,7 @@ def app() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    if platform.libc_ver()[0] == "glibc":
-        # Each thread would have a heap of its own, which stays as large as the largest window that it has held.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    tune_memory()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if _address_space_limit():
