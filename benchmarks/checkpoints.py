@@ -2,7 +2,7 @@
 
     python benchmarks/checkpoints.py [--folder SCRATCH] [--json FILE]
 
-It takes about ten minutes and 8 GB of disk, and exits nonzero if a target is missed. Sources are in the page cache.
+It takes about five minutes and 11 GB of disk, and exits nonzero if a target is missed. Sources are in the page cache.
 A conversion flushes its output to the disk, so the copy is followed by `sync`. compressed-tensors flushes nothing.
 """
 
@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_MEMORY_MB, MOST_COPIES, LEAST_SPEEDUP = 400, 2, 10
+MOST_MEMORY_MB, MOST_COPIES, LEAST_SPEEDUP = 400, 1.5, 10
+MOST_PYTHON_COPIES = 14
+"""For many small tensors. At commit 57dae61 they took about 43 such copies, on two cores, and this is a third."""
 PLAIN_RULES = (
     "e4m3",
     "nvfp4 --rule amax",
@@ -57,6 +59,14 @@ def conversion(source, output, target):
     return [sys.executable, "-m", "narrowcast", "convert", source, output, "--to", *target.split()]
 
 
+def copying(source, output):
+    return ["sh", "-c", 'cp -R "$0" "$1" && sync', source, output]
+
+
+def importing(modules, output):
+    return [sys.executable, "-c", f"import os, {modules}; os.mkdir({str(output)!r})"]
+
+
 def header_bytes(header):
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -67,29 +77,29 @@ def split_file(path):
     content = memoryview(path.read_bytes())
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(bytes(content[8:end]))
-    header.pop("__metadata__")
+    header.pop("__metadata__", None)
     return header, content[end:]
 
 
 def make_sources(folder):
-    """The model, the model ten times over in ten shards, and its weights repeated as one tensor of 2 GiB."""
+    """The model, the model ten times over in ten shards, and its weights as one tensor of each of three shapes."""
     from huggingface_hub import snapshot_download
 
     shutil.copytree(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), folder / "model")
     header, data = split_file(folder / "model" / "model.safetensors")
-    for name in ("tenfold", "tensor", "row"):
+    for name in ("tenfold", "tensor", "row", "tiny"):
         (folder / name).mkdir()
         shutil.copy(folder / "model" / "config.json", folder / name)
     for copy in range(1, 11):
         with (folder / "tenfold" / f"model-{copy:05}-of-00010.safetensors").open("wb") as file:
             file.writelines([header_bytes({f"copy{copy}.{name}": entry for name, entry in header.items()}), data])
-    for name, shape in (("tensor", [2**15, 2**15]), ("row", [1, 2**28])):
+    for name, shape in (("tensor", [2**15, 2**15]), ("row", [1, 2**28]), ("tiny", [256, 256])):
         size = 2 * shape[0] * shape[1]
         with (folder / name / "model.safetensors").open("wb") as file:
             file.write(
                 header_bytes({"layers.0.a.weight": {"dtype": "BF16", "shape": shape, "data_offsets": [0, size]}})
             )
-            file.writelines([data[: 2**27]] * (size // 2**27))
+            file.writelines(data[: min(size, 2**27)] for _ in range(0, size, 2**27))
 
 
 def make_many_tensors(folder):
@@ -103,6 +113,21 @@ def make_many_tensors(folder):
             header[f"{name}_scale_inv"] = {"dtype": "F32", "shape": [1, 1], "data_offsets": [at + 64, at + 68]}
         path = folder / f"model-{layer + 1:05}-of-00061.safetensors"
         path.write_bytes(header_bytes(header) + b"\x3f" * 68 * 384 * 3)
+
+
+def copy_in_python(source, output):
+    """The yardstick for many small tensors, whose time goes to Python and to system calls, and not to the disk."""
+    output.mkdir()
+    for path in source.iterdir():
+        header, data = split_file(path)
+        start = path.stat().st_size - len(data)
+        with (output / path.name).open("wb", buffering=0) as copy:
+            copy.write(header_bytes(header))
+            for entry in header.values():
+                first, end = entry["data_offsets"]
+                with path.open("rb", buffering=0) as file:
+                    file.seek(start + first)
+                    copy.write(file.read(end - first))
 
 
 def run_compressed_tensors(source, output):
@@ -144,16 +169,18 @@ def benchmark(folder):
     print(f"{'source':8} {'work':54} {'seconds':>7} {'CPU':>7} {'peak MB':>8}")
     peer = measure([sys.executable, __file__, "--peer", folder / "model", output], output, 3)
     record("model", "compressed-tensors, nvfp4", peer, ours=False)
-    imports = f"import os, compressed_tensors.compressors; os.mkdir({str(output)!r})"
-    record(
-        "model", "compressed-tensors, only imported", measure([sys.executable, "-c", imports], output, 3), ours=False
-    )
+    imports = measure(importing("compressed_tensors.compressors", output), output, 2)
+    record("model", "compressed-tensors, only imported", imports, ours=False)
+    # A model this small is copied before a conversion has started, which the next three rows show.
+    record("model", "cp and sync", measure(copying(folder / "model", output), output, 3), ours=False)
+    record("model", "NumPy and LLVM, only imported", measure(importing("numpy, llvmlite.binding", output), output, 3))
+    record("model", "nvfp4 of one tiny matrix", measure(conversion(folder / "tiny", output, PLAIN_RULES[1]), output, 3))
     for target in ("nvfp4", "nvfp4 --rule amax"):
         cost = measure(conversion(folder / "model", output, target), output, 5)
         speedup = peer.seconds / cost.seconds
         record("model", target, cost, f"{speedup:.1f} times faster", speedup >= LEAST_SPEEDUP)
     for source, targets, repeats in (("tenfold", PLAIN_RULES, 3), ("tensor", PLAIN_RULES[:-1], 2)):
-        copy = measure(["sh", "-c", 'cp -R "$0" "$1" && sync', folder / source, output], output, 3)
+        copy = measure(copying(folder / source, output), output, 3)
         record(source, "cp and sync", copy, ours=False)
         for target in targets:
             cost = measure(conversion(folder / source, output, target), output, repeats)
@@ -164,10 +191,14 @@ def benchmark(folder):
         ("tensor", "fp8_block --threads 64"),
         ("tenfold", "f32 --threads 64"),
         ("row", "fp8_channel"),
-        ("many", "nvfp4"),
-        ("many", "int8_channel --for vllm --set *.1*.mlp.*=fp8_channel"),
     ):
         record(source, target, measure(conversion(folder / source, output, target), output, 1))
+    copy = measure([sys.executable, __file__, "--copy-in-python", folder / "many", output], output, 5)
+    record("many", "a copy in Python", copy, ours=False)
+    for target in ("nvfp4", "int8_channel --for vllm --set *.1*.mlp.*=fp8_channel"):
+        cost = measure(conversion(folder / "many", output, target), output, 1)
+        copies = cost.seconds / copy.seconds
+        record("many", target, cost, f"{copies:.1f} copies in Python", copies <= MOST_PYTHON_COPIES)
     subprocess.run(
         conversion(folder / "tensor", folder / "narrow", "nvfp4 --rule amax"), check=True, capture_output=True
     )
@@ -181,12 +212,15 @@ def main():
     parser.add_argument("--json", type=Path, help="write the rows here too")
     parser.add_argument("--make-sources", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--peer", type=Path, nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--copy-in-python", type=Path, nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.make_sources:
         make_sources(arguments.make_sources)
         make_many_tensors(arguments.make_sources / "many")
     elif arguments.peer:
         run_compressed_tensors(*arguments.peer)
+    elif arguments.copy_in_python:
+        copy_in_python(*arguments.copy_in_python)
     else:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             rows = benchmark(Path(folder))
