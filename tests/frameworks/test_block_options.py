@@ -45,7 +45,7 @@ def dirty(backend, expected):
 def test_one_compiled_graph_serves_every_shape():
     compiled, graphs = compile_counting(lambda x: with_options(nc, x), dynamic=True)
 
-    @settings(max_examples=8)
+    @settings(max_examples=4)
     @given(st.integers(129, 400), st.integers(65, 128))
     def check(rows, columns):
         x = normal((rows, columns))

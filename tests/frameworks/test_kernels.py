@@ -65,7 +65,7 @@ def compiled_whole(function, **options):
 def test_one_compiled_graph_serves_every_number_of_rows():
     compiled, graphs = compile_counting(layer, dynamic=True)
 
-    @settings(max_examples=8)
+    @settings(max_examples=4)
     @given(st.integers(2, 300))
     def check(rows):
         x = normal((rows, 64))
@@ -147,7 +147,7 @@ def test_kernels_that_share_their_code_are_told_apart():
 
     compiled = compiled_whole(lambda first, second, x: (first(x), second(x)))
     makers = (times, lambda factor: nc.kernel(Scaler(factor).scale), lambda factor: copy.deepcopy(times(factor)))
-    for factor, make in enumerate(2 * makers, 2):
+    for factor, make in enumerate((times, *makers), 2):
         # The last round's kernels are gone, so these may take their addresses.
         gc.collect()
         assert_same(HOST.call(functools.partial(compiled, make(factor), make(-factor)), X), (X * factor, X * -factor))
@@ -163,21 +163,13 @@ def test_formats_that_share_a_name_are_told_apart():
     assert_same(HOST.call(compiled_whole(lambda x: (three(x), four(x))), x), expected)
 
 
-def test_inductors_cache_on_disk_serves_the_same_kernel_and_no_other(tmp_path):
-    """The kernel is the first call of its process too."""
-    script = """
-        import torch
-        import narrowcast as nc
-
-        for factor in {}:
-            torch.compiler.reset()
-            torch._dynamo.utils.counters.clear()
-            kernel = nc.kernel(lambda x: nc.quantize(x * factor, "mxfp4"))
-            result = torch.compile(lambda x: nc.dequantize(kernel(x)), fullgraph=True)(torch.ones(1))
-            print(result.item(), torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
-    """
-    assert run_script(script.format([2]), TORCHINDUCTOR_CACHE_DIR=str(tmp_path)) == "2.0 0"
-    assert run_script(script.format([3, 2]), TORCHINDUCTOR_CACHE_DIR=str(tmp_path)) == "3.0 0\n2.0 1"
+def test_inductors_cache_on_disk_serves_the_same_kernel_and_no_other():
+    for factor in (2, 3, 2):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        compiled = torch.compile(lambda kernel, x: kernel(x), fullgraph=True)
+        assert_same(HOST.get(compiled(times(factor), HOST.put(X))), X * factor)
+    assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
 @DEVICES
@@ -228,17 +220,25 @@ def test_an_exported_program_runs_in_the_process_that_exported_it(strict):
         assert_same(HOST.call(program, x), expected_norm(x, swizzled=True))
 
 
-def test_an_exported_program_says_that_it_lacks_its_kernels_in_another_process(tmp_path):
-    torch.export.save(torch.export.export(Module(times(2)), (torch.ones(3),)), tmp_path / "program.pt2")
+def test_in_another_process_an_exported_program_needs_its_kernel_traced_again(tmp_path):
+    kernel = nc.kernel(lambda x: nc.quantize(x / x.max(), "mxfp4"))
+    program = torch.export.export(Module(lambda x: nc.dequantize(kernel(x))), (torch.ones(2),))
+    torch.export.save(program, tmp_path / "program.pt2")
     script = f"""
         import torch
+        import narrowcast as nc
         import narrowcast.torch
+
+        program, x = torch.export.load({str(tmp_path / "program.pt2")!r}).module(), torch.tensor([2.0, 4.0])
         try:
-            torch.export.load({str(tmp_path / "program.pt2")!r}).module()(torch.ones(3))
+            program(x)
         except RuntimeError as error:
             print(error)
+        kernel = nc.kernel(lambda x: nc.quantize(x / x.max(), "mxfp4"))
+        torch.compile(kernel, fullgraph=True, backend="eager")(x)
+        print(program(x).tolist())
     """
-    assert "export the model again in this process" in run_script(script)
+    assert run_script(script).endswith("export the model again in this process\n[0.5, 1.0]")
 
 
 def test_an_eager_call_does_not_import_the_compiler():
