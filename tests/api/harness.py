@@ -259,6 +259,19 @@ class Torch(Backend):
         return integers.cpu().numpy().view(oracle.FORMATS[name].dtype if name in oracle.FORMATS else name)
 
 
+class TorchAsIfLarge(Torch):
+    """Small arrays take the CUDA kernels of large ones, which the oracle would be slow to check."""
+
+    @contextlib.contextmanager
+    def selected(self):
+        with super().selected(), as_if_large():
+            yield
+
+
+def as_if_large():
+    return mock.patch.multiple("narrowcast._backends.cuda.schedule", _LARGEST_SMALL_ARRAY=0, _LARGEST_TINY_ARRAY=0)
+
+
 class CuPy(Backend):
     @cached_property
     def cupy(self):
@@ -298,7 +311,8 @@ BACKENDS = {
         Torch("cpu-torch", 0.03, "cpu"),
         WebGPU("webgpu", 0.015, options={"backend": "webgpu"}),
         Torch("cuda", 0.45, "cuda"),
-        Torch("cuda-portable", 0.25, "cuda", environment=_PORTABLE),
+        Torch("cuda-portable", 0.2, "cuda", environment=_PORTABLE),
+        TorchAsIfLarge("cuda-large", 0.15, "cuda", environment={"NARROWCAST_NATIVE": "1"}),
         CuPy("cuda-cupy", 0.03),
         _model("sm_80"),
         _model("sm_90"),

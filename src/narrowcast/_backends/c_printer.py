@@ -8,6 +8,7 @@ import string
 from collections.abc import Mapping, Sequence
 
 from narrowcast._backends.scalar_printer import ScalarPrinter
+from narrowcast._ir.memory import ITEMS
 from narrowcast._ir.types import BOOL, F32, F64, Type
 from narrowcast._ir.values import Value
 from narrowcast._lowering.target import Instruction
@@ -72,7 +73,8 @@ class CPrinter(ScalarPrinter):
                 function = value.attribute.name
                 self.instructions[value.attribute] = len(operands)
             case "thread_group_maximum" | "thread_group_sum":
-                function = f"{value.operation}<{value.attribute}>"
+                in_loop = "true" if value.free - {ITEMS} else "false"
+                function = f"{value.operation}<{value.attribute}, {self.fresh('')}, {in_loop}>"
             case operation if operation in _FUNCTIONS:
                 function = operation
             case _:

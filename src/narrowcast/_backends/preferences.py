@@ -25,6 +25,8 @@ class Preferences(ABC):
     """The columns of a tile in the first of those passes."""
     row_alignment = 1
     """In a regular tiling, each row of a view must start at a multiple of so many bytes."""
+    has_quick_subnormals = False
+    """Whether subnormals are sure to cost no more than other floats."""
     copies_arrays = False
     """Whether the launcher copies arrays to the device. A view is then dense there, and a result starts zeroed."""
 
@@ -35,7 +37,7 @@ class Preferences(ABC):
     def elementwise_lanes(self, result_bits: int) -> int: ...
 
     @abstractmethod
-    def quantize_lanes(self, work: Quantize) -> int: ...
+    def quantize_lanes(self, work: Quantize, shape: Matrices) -> int: ...
 
     def dequantize_lanes(self, result_bits: int) -> int:
         return self.elementwise_lanes(result_bits)
@@ -59,7 +61,7 @@ class Preferences(ABC):
         """The thread group for a tile of `along_rows` work that has to end where a block does."""
         return 1
 
-    def threads_for_maximum(self, steps: int, is_scan: bool) -> int:
+    def threads_for_maximum(self, cut: Cut, is_scan: bool) -> int:
         """The thread group for a tile whose steps are reduced to one maximum."""
         return 1
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from narrowcast._backends.cuts import Arrays, Cut, Transposing, fitted_lanes, with_free_sides
 from narrowcast._backends.preferences import Preferences
-from narrowcast._codecs.errors import ERROR_RUN, estimates_suit
+from narrowcast._codecs import estimates
+from narrowcast._codecs.errors import ERROR_RUN
 from narrowcast._codecs.packing import group_length
 from narrowcast._kernels.blocks import squared_norms
 from narrowcast._kernels.blocks.dequantize import Dequantize
@@ -27,7 +28,7 @@ from narrowcast._spec.numbers import ceiling_divide, is_power_of_two, next_power
 _WIDEST_ELEMENT_BYTES = 8
 _NARROW_TILE_COLUMNS, _TALL_TILE_ROWS = 1024, 64
 """A tile that only finds maxima ends with an atomic store. To pay for that, a narrow one is made tall."""
-_MOST_ROWS_IN_FLIGHT = 128
+MOST_ROWS_IN_FLIGHT = 128
 """A tile one step wide touches a cache line in each row, and more lines than this are gone by its second pass."""
 _CODES_THAT_FILL_WORDS = 32
 
@@ -70,7 +71,7 @@ class Schedule(Preferences):
             cut = _in_patches(cut, transposing, shape)
         # Down a transposed view it is neighbouring tiles that share cache lines, so a flat tile has one thread.
         if block.per_step(lanes) == 1 and not (transposing and cut.rows == cut.step_rows):
-            cut = cut._replace(thread_group=self.threads_for_maximum(cut.steps, is_scan=True))
+            cut = cut._replace(thread_group=self.threads_for_maximum(cut, is_scan=True))
         return self._launch(work, arrays, widest_bits, cut)
 
     def quantize(self, work: Quantize, arrays: Arrays) -> list[Launch]:
@@ -82,7 +83,7 @@ class Schedule(Preferences):
         if transposing and searches and block.rows != 1:
             # A block's errors are summed one row after another.
             transposing = transposing._replace(step_rows=1)
-        lanes = max(transposing.lanes, min(block.columns, 32)) if transposing else self.quantize_lanes(work)
+        lanes = max(transposing.lanes, min(block.columns, 32)) if transposing else self.quantize_lanes(work, shape)
         lanes = fitted_lanes(lanes, shape, block, least=ERROR_RUN if searches else 8)
         steps_cross_blocks = block.per_step(lanes) > 1
         rows = shape.rows if block.rows == WHOLE else block.rows
@@ -102,7 +103,7 @@ class Schedule(Preferences):
         if steps_cross_blocks and not searches:
             cut = cut._replace(thread_group=self.threads_down_blocks(cut.steps))
         elif not searches:
-            cut = cut._replace(thread_group=self.threads_for_maximum(cut.steps, is_scan=False))
+            cut = cut._replace(thread_group=self.threads_for_maximum(cut, is_scan=False))
         return [with_free_sides(self._launch(work, arrays, widest_bits, cut), block)]
 
     def fused(self, work: Fused, shape: tuple[int, ...], views: Views) -> Launch:
@@ -120,7 +121,8 @@ class Schedule(Preferences):
         step_rows = transposing.step_rows if transposing else 1
         cut = Cut(lanes, step_rows, columns, thread_group, step_rows)
         kept = [self._settled(each) for each in work.quantized if _fits_in(cut, each, arrays.shape)]
-        return self._launch(work.keeping(kept), arrays, 64, cut)
+        widest_bits = max([32, *(buffer.stored_bits for buffer in work.walked)])
+        return self._launch(work.keeping(kept), arrays, widest_bits, cut)
 
     def squared_norms(self, work: squared_norms.SquaredNorms, size: int) -> Launch:
         cut = Cut(squared_norms.LANES, 1, squared_norms.TILE_COLUMNS)
@@ -130,7 +132,9 @@ class Schedule(Preferences):
         """The work, with the choices that depend on the machine."""
         if work.swizzled is not None and self.copies_arrays:
             work = replace(work, swizzled=Padding())
-        return replace(work, screens=work.rule == "best" and self.target.multiply_add and estimates_suit(work.scheme))
+        if work.rule == "best" and self.target.multiply_add:
+            work = replace(work, estimating=estimates.method_for(work.scheme, self.has_quick_subnormals))
+        return work
 
     def _transposing(
         self, work: Work, arrays: Arrays, result_bits: int, block: BlockShape = ONE_BLOCK
@@ -152,12 +156,12 @@ class Schedule(Preferences):
 
     def _stays_in_cache(self, cut: Cut, shape: Matrices, is_one_step_wide: bool, is_transposed: bool) -> bool:
         """Whether a tile can be read twice for the price of once."""
-        if (is_transposed and cut.columns > SHORT_ROW) or (is_one_step_wide and cut.rows > _MOST_ROWS_IN_FLIGHT):
+        if (is_transposed and cut.columns > SHORT_ROW) or (is_one_step_wide and cut.rows > MOST_ROWS_IN_FLIGHT):
             return False
         return cut.rows * cut.columns <= self.largest_cached_tile and self._can_span(cut.rows - 1, shape)
 
     def _scanned_columns(self, shape: Matrices, block: BlockShape, lanes: int, is_transposed: bool) -> int:
-        most = _MOST_ROWS_IN_FLIGHT if is_transposed else self.scan_columns
+        most = MOST_ROWS_IN_FLIGHT if is_transposed else self.scan_columns
         if block.per_step(lanes) > 1:
             return lanes
         if block.columns != WHOLE:
@@ -220,6 +224,7 @@ class Schedule(Preferences):
             unrolled=cut.turns if self.unrolls(cut) else None,
             one_row=shape.all_rows == 1,
             one_matrix=shape.batch == 1,
+            one_patch_across=patches_across == 1 and cut.thread_group > 1,
             padded=padded,
             regular=steps_are_whole and shape.rows % cut.step_rows == 0 and rows_are_aligned,
             index=self.index_type(

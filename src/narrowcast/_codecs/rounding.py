@@ -62,7 +62,9 @@ def shift_rounding(
     if rounding == "stochastic":
         assert noise is not None
         fraction = (significand >> shift.saturating_subtract(16).minimum(width - 1)) << (16 - shift.minimum(16))
-        return (significand >> held) + (((fraction & 0xFFFF) + noise.convert(significand.type)) >> 16)
+        whole, noise = significand >> held, noise.convert(significand.type)
+        # The fraction and the noise carry if their sum passes 16 bits, which a lane may not hold.
+        return select((fraction & 0xFFFF) > (noise ^ 0xFFFF), whole + 1, whole)
     increment = {
         "nearest": (unit >> 1) - 1 + ((significand >> held) & 1),
         "nearest_away": unit >> 1,

@@ -4,7 +4,7 @@ import math
 
 from narrowcast._codecs import exponents, floats
 from narrowcast._codecs.conversion import cast
-from narrowcast._ir.types import F32, S32, U8
+from narrowcast._ir.types import F32, S32, U8, U32
 from narrowcast._ir.values import Value, constant, select
 from narrowcast._spec.formats import (
     E4M3,
@@ -90,10 +90,10 @@ def candidate_count(scheme: Scheme) -> int:
 def candidate(position: Value, amax: Value, scheme: Scheme, tensor: Value | None) -> Value:
     """The scale codes that "best" tries at a position. The first is the default rule's."""
     if scheme.scale not in _NEIGHBOURS:
-        divisor = constant(0, F32)
+        divisor = constant(0, U32)
         for index, choice in enumerate(_divisors(scheme)):
-            divisor = select(position.equals(index), choice, divisor)
-        return _quotient(amax, divisor, scheme, tensor)
+            divisor = select(position.equals(index), F32.pattern(choice), divisor)
+        return _quotient(amax, divisor.bitcast(F32), scheme, tensor)
     least, most = (0, exponents.LARGEST) if scheme.scale == E8M0 else (1, largest_code(E4M3))
     default = scale_codes(amax, scheme, "floor", tensor).convert(S32)
     # 0, then the steps down from the furthest, then those up.

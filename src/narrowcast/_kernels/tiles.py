@@ -43,7 +43,8 @@ class Tile:
             return self.item.like(0), self.item
         down, across = self.tiling.patch
         patch, within = self.item // (down * across), self.item % (down * across)
-        patch_row, patch_column = patch // self._size("patches_across"), patch % self._size("patches_across")
+        patches_across = self._size("patches_across", 1 if self.tiling.one_patch_across else None)
+        patch_row, patch_column = patch // patches_across, patch % patches_across
         return patch_row * down + within // across, patch_column * across + within % across
 
     def _left_of(self, length: Value, start: Value) -> Value:

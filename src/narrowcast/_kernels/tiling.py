@@ -39,6 +39,8 @@ class Tiling:
     """How many steps each thread takes, written out. None for a loop."""
     one_row: bool
     one_matrix: bool
+    one_patch_across: bool
+    """A promise that spares each thread a division."""
     padded: bool
     """Whether a packed row ends in padding, which must be written as zeros."""
     regular: bool

@@ -3,27 +3,23 @@
 import math
 from functools import partial
 
-from narrowcast._codecs import division, errors, exponents, short_lanes, subnormals
+from narrowcast._codecs import division, errors, exponents, short_lanes, subnormals, thresholds
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import Conversion, cast, to_float32
 from narrowcast._ir.control import rarely
 from narrowcast._ir.types import BF16, F32, U16
 from narrowcast._ir.values import Value, select
-from narrowcast._lowering.casts import encodes_in_short_lanes
+from narrowcast._lowering.casts import encodes_in_short_lanes, rounds_in_short_lanes
 from narrowcast._lowering.scaled_casts import divide_tiny
 from narrowcast._lowering.target import Target
-from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format, has_nan, least_positive
+from narrowcast._spec.formats import BFLOAT16, E2M1, E8M0, FLOAT16, FLOAT32, Format, has_nan, least_positive
 
 
 def lower_blocks(value: Value, target: Target) -> Value | None:
     if value.operation == "block_encode":
         blocks, (values, amax, *noise) = BlockScales.from_node(value)
         source, rounding = value.attribute[2:]
-        element, random_bits = blocks.scheme.element, noise[0] if noise else None
-        if source == BFLOAT16 and (short := _short_quotients(blocks, values, amax, rounding, target)) is not None:
-            return cast(short, BFLOAT16, element, rounding, never_nan=True)
-        quotients = _quotients(blocks, values, source, amax, rounding, target)
-        return cast(quotients, FLOAT32, element, rounding, noise=random_bits, never_nan=True)
+        return _codes(blocks, values, source, amax, rounding, noise[0] if noise else None, target)
     if value.operation == "block_decode":
         blocks, (codes,) = BlockScales.from_node(value)
         wide = value.attribute[2]
@@ -47,6 +43,40 @@ def _run_errors(blocks: BlockScales, values: Value, source: Format, amax: Value,
     return rarely(division.outside_shortcut(amax, divisors), exact, quick)
 
 
+def _codes(
+    blocks: BlockScales, values: Value, source: Format, amax: Value, rounding: str, noise: Value | None, target: Target
+) -> Value:
+    element = blocks.scheme.element
+    quotients = _quotients(blocks, values, source, amax, rounding, target)
+    general = cast(quotients, FLOAT32, element, rounding, noise=noise, never_nan=True)
+    if source != BFLOAT16:
+        return general
+    if noise is not None:
+        is_exact = blocks.scheme.scale == E8M0 and least_positive(element) > 2.0**-22 and element.max < 2.0**100
+        if not (is_exact and rounds_in_short_lanes(BFLOAT16, element, target)):
+            return general
+        is_tiny, short = _over_powers(blocks, values, amax)
+        return rarely(is_tiny, general, cast(short, BFLOAT16, element, rounding, noise=noise, never_nan=True))
+    if (quick := _short_quotients(blocks, values, amax, rounding, target)) is not None:
+        general = cast(quick, BFLOAT16, element, rounding, never_nan=True)
+    if (element, rounding) == (E2M1, "nearest") and _thresholds_pay(blocks, values, target):
+        divisors = blocks.divisors(amax)
+        return rarely(thresholds.outside_range(divisors), general, thresholds.encode(values, divisors))
+    return general
+
+
+def _thresholds_pay(blocks: BlockScales, values: Value, target: Target) -> bool:
+    is_long = values.lanes >= 16 * blocks.codes.lanes
+    return is_long and blocks.scheme.scale != E8M0 and target.multiply_add and not target.words
+
+
+def _over_powers(blocks: BlockScales, values: Value, amax: Value) -> tuple[Value, Value]:
+    """Which blocks' E8M0 scales are too small for `divide_by_powers`, and its quotients."""
+    # A block of zeros has the least scale. Dividing it by 1 keeps it on the quick path.
+    scale_codes = select(amax > 0, blocks.codes, BFLOAT16.bias)
+    return scale_codes < short_lanes.LEAST_DIVIDING_EXPONENT, short_lanes.divide_by_powers(values, scale_codes)
+
+
 def _quotients(blocks: BlockScales, values: Value, source: Format, amax: Value, rounding: str, target: Target) -> Value:
     """Other scales than powers of two make a `scaled_divide`, which sees to subnormals itself."""
     is_at_risk = target.slow_subnormals and blocks.scheme.scale == E8M0 and source != FLOAT16
@@ -64,8 +94,6 @@ def _pairs_share_scales(blocks: BlockScales, values: Value) -> bool:
 
 def _short_quotients(blocks: BlockScales, values: Value, amax: Value, rounding: str, target: Target) -> Value | None:
     """bfloat16 values over their scales, as bfloat16 values that encode the same. None if that is no quicker."""
-    if rounding == "stochastic":
-        return None
     element = blocks.scheme.element
     # A power of two divides a bfloat16 exactly, unless the quotient is tiny.
     is_exact = blocks.scheme.scale == E8M0 and division.shortcut_suits(element, rounding) and element.max < 2.0**100
@@ -80,10 +108,8 @@ def _short_quotients(blocks: BlockScales, values: Value, amax: Value, rounding: 
         return general
     if target.slow_subnormals:
         general = short_lanes.to_odd(values, lambda floats: divide_tiny(floats, blocks.divisors(amax), amax))
-    # A block of zeros has the least scale. Dividing it by 1 keeps it on the quick path.
-    scale_codes = select(amax > 0, blocks.codes, BFLOAT16.bias)
-    is_tiny = scale_codes < short_lanes.LEAST_DIVIDING_EXPONENT
-    return rarely(is_tiny, general, short_lanes.divide_by_powers(values, scale_codes))
+    is_tiny, quick = _over_powers(blocks, values, amax)
+    return rarely(is_tiny, general, quick)
 
 
 def _may_overflow(blocks: BlockScales, wide: Format) -> Value:

@@ -20,6 +20,7 @@ from narrowcast._ir.values import Value, patterns, tabulate
 from narrowcast._lowering.target import Target
 from narrowcast._spec.formats import (
     BFLOAT16,
+    E8M0,
     FLOAT32,
     FLOAT64,
     FloatFormat,
@@ -27,6 +28,7 @@ from narrowcast._spec.formats import (
     IntFormat,
     has_infinity,
     is_narrow,
+    least_positive,
 )
 
 
@@ -57,6 +59,8 @@ def _cast(codes: Value, conversion: Conversion, noise: Value | None, target: Tar
     source = conversion.source
     if source.bits >= 32:
         return _from_long_float(codes, conversion, noise, target)
+    if noise is not None and rounds_in_short_lanes(source, conversion.result, target):
+        return portable.encode(Unrounded.of(codes, source), conversion, noise)
     shortcut = _from_narrow if is_narrow(source) else _from_short_float
     if (converted := shortcut(codes, conversion, target)) is not None:
         return converted
@@ -141,6 +145,15 @@ def encodes_in_short_lanes(conversion: Conversion, target: Target) -> bool:
     if not (isinstance(source, FloatFormat) and isinstance(wanted, FloatFormat)):
         return False
     return floats.adder_can_round(source, wanted, conversion.overflow) and not _has_native(conversion, target)
+
+
+def rounds_in_short_lanes(source: Format, wanted: Format, target: Target) -> bool:
+    """Whether the portable codec can round a bfloat16 stochastically as it is, and is quicker that way."""
+    if source != BFLOAT16 or not target.shifts_short_lanes or not is_narrow(wanted):
+        return False
+    # At least one bit must be dropped, and the format's least normal must be one of bfloat16's.
+    kept_bits = wanted.mantissa_bits if isinstance(wanted, FloatFormat) else wanted.bits - 1
+    return wanted != E8M0 and kept_bits < BFLOAT16.mantissa_bits and least_positive(wanted) >= 2.0**-126
 
 
 def _has_native(conversion: Conversion, target: Target) -> bool:

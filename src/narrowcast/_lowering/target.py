@@ -46,6 +46,8 @@ class Target:
     """Whether to steer products and quotients clear of subnormals. It needs `multiply_add`."""
     long_integers: bool = True
     """Whether there are 64-bit integers."""
+    shifts_short_lanes: bool = False
+    """Whether each 16-bit lane of a vector can be shifted by its own count in one step."""
     table_bits: int = 0
     """The widest index that `lookup` serves quickly."""
     words: bool = False

@@ -2,7 +2,7 @@
 
 from narrowcast._backends.cpu.target import Processor
 from narrowcast._backends.cuts import Cut, Transposing
-from narrowcast._backends.schedule import Schedule
+from narrowcast._backends.schedule import MOST_ROWS_IN_FLIGHT, Schedule
 from narrowcast._ir.types import U64, Type
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
@@ -26,17 +26,21 @@ class CpuSchedule(Schedule):
     def dequantize_lanes(self, result_bits: int) -> int:
         return max(2 * self._register_bytes, 64)
 
-    def quantize_lanes(self, work: Quantize) -> int:
+    def quantize_lanes(self, work: Quantize, shape: Matrices) -> int:
         if work.block.is_short_row:
             # Several blocks at a time keep the vectors full while their scales are worked out.
             return max(4 * self._register_bytes, 128)
+        if 1 < work.block.rows <= MOST_ROWS_IN_FLIGHT and work.block.columns >= 32 and work.rule != "best":
+            # A tile goes down its blocks, and memory is slow to serve a short stretch of each row.
+            return 8 * self._register_bytes
         return max(2 * self._register_bytes, 64)
 
     def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:
         return Cut(lanes, 1, _TILE_COLUMNS)
 
     def fused_lanes(self, work: Fused, shape: Matrices) -> int:
-        return max((self.quantize_lanes(each) for each in work.quantized), default=max(2 * self._register_bytes, 64))
+        has_short_blocks = any(each.block.is_short_row for each in work.quantized)
+        return max(4 * self._register_bytes, 128) if has_short_blocks else max(2 * self._register_bytes, 64)
 
     def transposing(self, itemsize: int, result_bits: int) -> Transposing:
         """Squares of 16 bytes a side transpose with the cheapest shuffles. A patch takes whole cache lines."""

@@ -81,5 +81,6 @@ class Processor:
             multiply_add=bool(self.features & {"fma", "neon"}),
             # Intel's processors call microcode for each one. AMD's do not.
             slow_subnormals="fma" in self.features and not self.name.startswith("znver"),
+            shifts_short_lanes=bool(self.features & {"avx512bw", "neon"}),
             table_bits=self.byte_shuffle.index_bits if self.native else 0,
         )

@@ -40,30 +40,43 @@ template <u32 WIDTH, class T, class Combine> INLINE T reduce_within_warp(T value
     return value;
 }
 
-template <u32 THREADS, class T, class Combine> INLINE T reduce(T value, T identity, Combine combine) {
-    if constexpr (THREADS <= 32) {
-        return reduce_within_warp<THREADS>(value, combine);
-    } else {
-        // Such a group is the whole thread block. Each warp reduces the answers of all the warps again.
-        constexpr u32 WARPS = THREADS / 32;
-        constexpr u32 WIDTH = WARPS > 16 ? 32 : WARPS > 8 ? 16 : WARPS > 4 ? 8 : WARPS > 2 ? 4 : 2;
-        __shared__ T answers[WARPS];
-        value = reduce_within_warp<32>(value, combine);
-        // A slow warp may still be reading the answers of an earlier reduction.
-        __syncthreads();
-        if (threadIdx.x % 32 == 0) answers[threadIdx.x / 32] = value;
-        __syncthreads();
-        const u32 warp = threadIdx.x % WIDTH;
-        return reduce_within_warp<WIDTH>(warp < WARPS ? answers[warp] : identity, combine);
-    }
+// The same over the answers of the warps from FIRST on.
+template <u32 FIRST, u32 COUNT, u32 WARPS, class T, class Combine> INLINE T reduce_answers(const T* answers, Combine combine) {
+    constexpr u32 HALF = COUNT / 2;
+    if constexpr (COUNT == 1) return answers[FIRST];
+    else if constexpr (FIRST + HALF >= WARPS) return reduce_answers<FIRST, HALF, WARPS>(answers, combine);
+    else return combine(reduce_answers<FIRST, HALF, WARPS>(answers, combine), reduce_answers<FIRST + HALF, HALF, WARPS>(answers, combine));
 }
 
-template <u32 THREADS, class T> INLINE T thread_group_maximum(T value) {
-    return reduce<THREADS>(value, T(0), [](T a, T b) { return max(a, b); });
+// A group of more than a warp is the whole thread block. Each PLACE in the source has shared memory of its own.
+template <u32 THREADS, u32 PLACE, bool IN_LOOP, class T, class Combine> INLINE T reduce_across_warps(T value, T identity, Combine combine) {
+    constexpr u32 WARPS = THREADS / 32;
+    __shared__ __attribute__((aligned(16))) T answers[WARPS];
+    // A slow warp may still be reading the answers of the last turn.
+    if constexpr (IN_LOOP) __syncthreads();
+    if (threadIdx.x % 32 == 0) answers[threadIdx.x / 32] = value;
+    __syncthreads();
+    if constexpr (WARPS <= 8) return reduce_answers<0, 8, WARPS>(answers, combine);
+    const u32 warp = threadIdx.x % 32;
+    return reduce_within_warp<32>(warp < WARPS ? answers[warp] : identity, combine);
 }
 
-template <u32 THREADS, class T> INLINE T thread_group_sum(T value) {
-    return reduce<THREADS>(value, -T(0), [](T a, T b) { return a + b; });
+template <u32 THREADS, u32 PLACE, bool IN_LOOP, class T> INLINE T thread_group_maximum(T value) {
+    const auto larger = [](T a, T b) { return max(a, b); };
+#if __CUDA_ARCH__ >= 800
+    if constexpr (THREADS >= 32 && sizeof(T) == 4) value = __reduce_max_sync(~0u, value);
+    else
+#endif
+        value = reduce_within_warp<(THREADS < 32 ? THREADS : 32)>(value, larger);
+    if constexpr (THREADS > 32) value = reduce_across_warps<THREADS, PLACE, IN_LOOP>(value, T(0), larger);
+    return value;
+}
+
+template <u32 THREADS, u32 PLACE, bool IN_LOOP, class T> INLINE T thread_group_sum(T value) {
+    const auto add = [](T a, T b) { return a + b; };
+    value = reduce_within_warp<(THREADS < 32 ? THREADS : 32)>(value, add);
+    if constexpr (THREADS > 32) value = reduce_across_warps<THREADS, PLACE, IN_LOOP>(value, -T(0), add);
+    return value;
 }
 
 template <int SIZE> struct Words {

@@ -18,28 +18,29 @@ WARP = 32
 _LARGEST_GROUP = 1024
 _PARTIAL_MAXIMA = 32
 _LARGEST_SMALL_ARRAY = 2**22
-"""Up to this many elements, a kernel's time is its latency."""
+"""Up to this many elements, one more launch would be a large part of the time."""
+_LARGEST_TINY_ARRAY = 2**20
+"""Up to this many, a kernel's time is that of one thread."""
 
 
 class CudaSchedule(Schedule):
     scan_lanes = 16
     scan_columns = 2**14
     row_alignment = 16
+    has_quick_subnormals = True
 
     def elementwise_lanes(self, result_bits: int) -> int:
         """A thread writes 16 bytes at most, so that a warp's stores fill whole sectors."""
         return min(16, 128 // result_bits)
 
-    def quantize_lanes(self, work: Quantize) -> int:
-        """A thread takes 32 values where they are whole blocks, and fit its registers."""
+    def quantize_lanes(self, work: Quantize, shape: Matrices) -> int:
+        """With 32 values, a thread spends half as much on scales as with 16, but takes longer to finish."""
         if work.block.rows != 1 and 0 < work.block.columns < 8:
             # Each lane has a scale to work out.
             return 8
-        has_short_blocks = work.block.is_short_row and work.block.columns <= 32
         has_long_search = work.rule == "best" and work.scheme.scale != E8M0
-        if has_short_blocks and work.source.type.bits <= 16 and not work.back_to and not has_long_search:
-            return 32
-        return 16
+        fits_registers = work.source.type.bits <= 16 and not work.back_to and not has_long_search
+        return 32 if work.block.is_short_row and fits_registers and shape.size > _LARGEST_TINY_ARRAY else 16
 
     def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:
         thread_group = WARP
@@ -74,19 +75,20 @@ class CudaSchedule(Schedule):
     def threads_within_block(self, steps: int) -> int:
         return min(WARP, next_power_of_two(steps))
 
-    def threads_for_maximum(self, steps: int, is_scan: bool) -> int:
-        """One step each within a warp, whose reduction is cheap. Past that, about four steps each."""
+    def threads_for_maximum(self, cut: Cut, is_scan: bool) -> int:
+        """One step each within a warp, whose reduction is cheap. Past that, about 64 values each."""
+        steps = next_power_of_two(cut.steps)
         if steps <= WARP:
-            return next_power_of_two(steps)
+            return steps
         most = 256 if is_scan else _LARGEST_GROUP
-        return min(most, max(WARP, next_power_of_two(steps) // 4))
+        return min(most, max(WARP, steps // max(64 // max(cut.step_rows * cut.lanes, 16), 1)))
 
     def threads_down_blocks(self, steps: int) -> int:
         """Few enough that a thread's rows fit its registers, so that they are read once."""
         return min(WARP, next_power_of_two(ceiling_divide(steps, 8)))
 
     def fused_lanes(self, work: Fused, shape: Matrices) -> int:
-        return 16 if shape.size <= _LARGEST_SMALL_ARRAY else 32
+        return 32 if shape.size > _LARGEST_TINY_ARRAY else 16
 
     def threads_for_row(self, steps: int) -> int:
         return next_power_of_two(steps) if steps <= WARP else min(round_up(steps, WARP), _LARGEST_GROUP)

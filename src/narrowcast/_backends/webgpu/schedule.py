@@ -21,7 +21,7 @@ class WebGpuSchedule(Schedule):
     def elementwise_lanes(self, result_bits: int) -> int:
         return min(8, 128 // result_bits)
 
-    def quantize_lanes(self, work: Quantize) -> int:
+    def quantize_lanes(self, work: Quantize, shape: Matrices) -> int:
         return 16
 
     def fused_lanes(self, work: Fused, shape: Matrices) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from narrowcast._codecs import scales
+from narrowcast._codecs import estimates, scales
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import is_finite
 from narrowcast._ir import memory
@@ -77,8 +77,8 @@ class Quantize(Work):
     """The padding to write, if the scales are swizzled."""
     maxima: Maxima | None = None
     """Where `Largest` has left the blocks' maxima, if it ran first."""
-    screens: bool = False
-    """Whether a search goes by estimates where it can."""
+    estimating: estimates.Method | None = None
+    """How a search estimates its errors, if it does."""
 
     def buffer_of(self, part: str) -> str:
         return f"{self.result}_{part}"
@@ -129,7 +129,7 @@ class Quantize(Work):
     def _with_own_maxima(self, tile: Tile) -> list[Value]:
         amax = tile_maxima(tile, self.source.read, self.source.format, self.block)
         if self.rule == "best":
-            scale_codes = Search(tile, self.source, self.scheme, amax, self._tensor).scales(self.screens)
+            scale_codes = Search(tile, self.source, self.scheme, amax, self._tensor).scales(self.estimating)
         else:
             scale_codes = scales.scale_codes(amax, self.scheme, self.rule, self._tensor)
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from narrowcast._codecs import errors, scales
+from narrowcast._codecs import errors, estimates, scales
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._ir.control import loop, rarely
 from narrowcast._ir.types import F32, U32, unsigned
@@ -24,11 +25,11 @@ class Search(NamedTuple):
     amax: Value
     tensor_scale: Value | None
 
-    def scales(self, screens: bool) -> Value:
-        """With `screens`, estimates that cost half as much decide, unless two candidates are too close to call."""
+    def scales(self, estimating: estimates.Method | None) -> Value:
+        """Where there are estimates, they decide, unless two candidates are too close to call."""
         best = self._exactly()
-        if screens:
-            likely, is_unsure = self._by_estimates()
+        if estimating:
+            likely, is_unsure = self._by_estimates(estimating)
             best = rarely(is_unsure, best, likely)
         return best.convert(unsigned(self.scheme.scale.bits))
 
@@ -57,14 +58,14 @@ class Search(NamedTuple):
         _, best = loop(self._count, [constant(0, F32, self.amax.lanes), self.amax.like(0)], attempt)
         return best
 
-    def _by_estimates(self) -> tuple[Value, Value]:
+    def _by_estimates(self, method: estimates.Method) -> tuple[Value, Value]:
         """The likely winners, and where they are not certain."""
 
         def attempt(position: Value, least: Value, runner_up: Value, best: Value) -> list[Value]:
             blocks = self._blocks(position)
             codes = blocks.codes.convert(U32)
             # Candidates repeat at the ends of a scale's range, and a tie between equal codes is no doubt.
-            error = select(codes.equals(best), math.inf, self._error(blocks, errors.add_estimates))
+            error = select(codes.equals(best), math.inf, self._error(blocks, partial(estimates.add_estimates, method)))
             is_better = error < least
             return [
                 select(is_better, error, least),
@@ -74,8 +75,9 @@ class Search(NamedTuple):
 
         infinite, no_code = constant(math.inf, F32, self.amax.lanes), self.amax.like(U32.mask)
         least, runner_up, best = loop(self._count, [infinite, infinite, no_code], attempt)
-        default = self._blocks(constant(0, U32))
+        default, last = self._blocks(constant(0, U32)), self._blocks(self._count - 1)
         # Every scale suits a block of zeros, so the first wins.
         is_zero = self.amax.equals(0)
-        is_sure = errors.estimates_hold(default, self.amax) & errors.are_apart(least, runner_up, self.scheme)
+        is_sure = estimates.estimates_hold(method, default, last, self.amax)
+        is_sure &= estimates.are_apart(least, runner_up, self.scheme)
         return select(is_zero, default.codes.convert(U32), best), ~(is_zero | is_sure)
