@@ -83,7 +83,8 @@ class Schedule(Preferences):
         if transposing and searches and block.rows != 1:
             # A block's errors are summed one row after another.
             transposing = transposing._replace(step_rows=1)
-        lanes = max(transposing.lanes, min(block.columns, 32)) if transposing else self.quantize_lanes(work, shape)
+        least_lanes = next_power_of_two(min(max(block.columns, 1), 32))
+        lanes = max(transposing.lanes, least_lanes) if transposing else self.quantize_lanes(work, shape)
         lanes = fitted_lanes(lanes, shape, block, least=ERROR_RUN if searches else 8)
         steps_cross_blocks = block.per_step(lanes) > 1
         rows = shape.rows if block.rows == WHOLE else block.rows
