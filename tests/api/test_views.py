@@ -175,7 +175,7 @@ def test_numpy_views_whose_rows_overlap_or_start_at_any_byte(backend):
 @only("cpu", "cuda")
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_small_view_that_spans_more_than_2_to_the_32_bytes(backend, is_transposed):
-    x, pitch = normal((40, 64)), 2**25 - 64
+    x, pitch = normal((40, 64)), 27_600_000
     # Pages that are never touched take no host memory.
     whole = np.zeros((40, pitch), np.float32) if backend is HOST else backend.torch.empty(40, pitch, device="cuda")
     view = whole[:, :64]
