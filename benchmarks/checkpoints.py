@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_MEMORY_MB, MOST_COPIES, LEAST_SPEEDUP = 400, 1.5, 10
-MOST_PYTHON_COPIES = 14
-"""For many small tensors. At commit 57dae61 they took about 43 such copies, on two cores, and this is a third."""
+MOST_PYTHON_COPIES = 13
+"""For many small tensors. It is a third of the 40 or so that they took at commit 57dae61, on two idle cores."""
 PLAIN_RULES = (
     "e4m3",
     "nvfp4 --rule amax",
@@ -174,7 +174,8 @@ def benchmark(folder):
     # A model this small is copied before a conversion has started, which the next three rows show.
     record("model", "cp and sync", measure(copying(folder / "model", output), output, 3), ours=False)
     record("model", "NumPy and LLVM, only imported", measure(importing("numpy, llvmlite.binding", output), output, 3))
-    record("model", "nvfp4 of one tiny matrix", measure(conversion(folder / "tiny", output, PLAIN_RULES[1]), output, 3))
+    start_up = measure(conversion(folder / "tiny", output, "nvfp4 --rule amax"), output, 3)
+    record("model", "nvfp4 of one tiny matrix", start_up)
     for target in ("nvfp4", "nvfp4 --rule amax"):
         cost = measure(conversion(folder / "model", output, target), output, 5)
         speedup = peer.seconds / cost.seconds
@@ -185,7 +186,8 @@ def benchmark(folder):
         for target in targets:
             cost = measure(conversion(folder / source, output, target), output, repeats)
             copies = cost.seconds / copy.seconds
-            record(source, target, cost, f"{copies:.2f} copies", copies <= MOST_COPIES)
+            note = f"{copies:.2f} copies, or {(cost.seconds - start_up.seconds) / copy.seconds:.2f} after start-up"
+            record(source, target, cost, note, copies <= MOST_COPIES)
         record(source, "nvfp4", measure(conversion(folder / source, output, "nvfp4"), output, 1))
     for source, target in (
         ("tensor", "fp8_block --threads 64"),

@@ -7,7 +7,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._checkpoint import comparison
-from narrowcast._checkpoint.convert import kept_codes, transfer
+from narrowcast._checkpoint.convert import kept_codes, shard, transfer
 from narrowcast._checkpoint.tensors import windows
 from tests import oracle
 from tests.checkpoint import files
@@ -171,6 +171,8 @@ def test_the_size_of_a_window_changes_no_byte(tmp_path, monkeypatch, converted, 
 
     expected, error = outputs()
     monkeypatch.setattr(windows, "USUAL_VALUES", 600)
+    for module in (transfer, shard):
+        monkeypatch.setattr(module, "QUICK_VALUES", 600)
     for module in (windows, transfer, kept_codes, comparison):
         monkeypatch.setattr(module, "MOST_VALUES", 1000)
     actual, small_error = outputs()

@@ -18,7 +18,7 @@ from narrowcast._checkpoint.tensors.difference import Difference, total_differen
 from narrowcast._checkpoint.tensors.parallel import for_each_window, kernels_on_this_thread
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
-from narrowcast._checkpoint.tensors.windows import Window, areas, windows
+from narrowcast._checkpoint.tensors.windows import QUICK_VALUES, Window, areas, windows
 from narrowcast._errors import BackendError, CheckpointError
 from narrowcast._settings import get_num_threads
 from narrowcast._version import __version__
@@ -170,7 +170,7 @@ def _find_maxima(transfers: list[Transfer], threads: int) -> dict[MaximumKey, fl
     def scans() -> Iterator[tuple[_Scan, Window]]:
         for tensor in for_tensor_scales.values():
             for area in areas(tensor.grid):
-                for window in windows(area, tensor.pieces[0].sides):
+                for window in windows(area, tensor.pieces[0].sides, QUICK_VALUES):
                     yield _Scan((tensor.name, window.matrix), tensor, tensor.transposed), window
         for transfer in transfers:
             if transfer.has_oversized_blocks:

@@ -19,7 +19,7 @@ from narrowcast._checkpoint.tensors.difference import Difference, quick_differen
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.storage import PartArrays, Storage, plain, to_float32
 from narrowcast._checkpoint.tensors.tensor import Tensor, flattened, transpose, whole
-from narrowcast._checkpoint.tensors.windows import MOST_VALUES, Window, areas, is_oversized, windows
+from narrowcast._checkpoint.tensors.windows import MOST_VALUES, QUICK_VALUES, Window, areas, is_oversized, windows
 from narrowcast._codecs.scales import LEAST_TENSOR_SCALE
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_narrow
 from narrowcast._spec.parts import parts_of
@@ -62,8 +62,15 @@ class Transfer:
         if self.action == "keep codes" and not self.swaps_axes:
             height = min(height, self.source.pieces[0].grid.rows)
         for area in areas(self.output.grid, height):
-            # With swapped axes a window is a strip of the source's columns, so the fewer the better.
-            yield from windows(area, piece.sides, MOST_VALUES if self.swaps_axes else None)
+            yield from windows(area, piece.sides, self._values_in_window)
+
+    @property
+    def _values_in_window(self) -> int | None:
+        if self.swaps_axes:
+            # A window is then a strip of the source's columns, so the fewer the better.
+            return MOST_VALUES
+        # A search is slow enough to use every thread, and only the usual windows leave memory for them all.
+        return None if self.is_searched else QUICK_VALUES
 
     def values(self, window: Window) -> Array:
         return self.source.values(window, self.output.transposed)

@@ -15,6 +15,9 @@ from narrowcast._spec.schemes import Scheme
 USUAL_VALUES = 1 << 19
 """A window of this size stays in cache from being read to being written."""
 
+QUICK_VALUES = 1 << 20
+"""For work that runs at the speed of memory, beside which the time in Python for each window would show."""
+
 MOST_VALUES = 1 << 23
 """The limit for a window, where a smaller one would have to be read or written a row at a time."""
 
