@@ -308,8 +308,7 @@ def test_ir_and_source(backend):
 def test_every_operation_compiles_for_cuda():
     pytest.importorskip("cuda.bindings")
     from narrowcast._backends.cuda.compiler import compile_source, kernel_source
-    from narrowcast._lowering.pipeline import lower_kernel
-    from tests.backends.recording import cuda_schedule
+    from tests.backends.recording import cuda_schedule, lowered_kernels
 
     @nc.kernel
     def function(code, double, long, short, flag, gain):
@@ -317,8 +316,7 @@ def test_every_operation_compiles_for_cuda():
         return *floats, flag.select(-long * short, 5).maximum(code.to("int64")), (code == code) & (double <= long)
 
     arrays = [np.zeros(64, dtype) for dtype in (oracle.get_format("e4m3").dtype, "f8", "i8", "i2", "?")]
-    work, schedule = function._bind((*arrays, 0.5), {}, None)[0].elements.work, cuda_schedule("sm_90")
-    kernel = lower_kernel(work.kernel(schedule.elementwise(work, (64,)).tiling), schedule.target)
+    (kernel,) = lowered_kernels(cuda_schedule("sm_90"), lambda: function(*arrays, 0.5))
     assembly = compile_source(kernel_source(kernel), "sm_90", "PTX").decode()
     assert "cvt.rn.f16x2.e4m3x2" in assembly and "cvt.rn.satfinite.e4m3x2.f32" in assembly and "fma." not in assembly
 

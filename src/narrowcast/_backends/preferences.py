@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 
 from narrowcast._backends.cuts import Cut, Transposing
+from narrowcast._codecs import estimates
 from narrowcast._ir.types import U32, U64, Type
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
@@ -25,8 +26,8 @@ class Preferences(ABC):
     """The columns of a tile in the first of those passes."""
     row_alignment = 1
     """In a regular tiling, each row of a view must start at a multiple of so many bytes."""
-    has_quick_subnormals = False
-    """Whether subnormals are sure to cost no more than other floats."""
+    estimate_methods: tuple[estimates.Method, ...] = ()
+    """The ways to estimate a search's errors that are quicker here than the plain one."""
     copies_arrays = False
     """Whether the launcher copies arrays to the device. A view is then dense there, and a result starts zeroed."""
 

@@ -134,7 +134,7 @@ class Schedule(Preferences):
         if work.swizzled is not None and self.copies_arrays:
             work = replace(work, swizzled=Padding())
         if work.rule == "best" and self.target.multiply_add:
-            work = replace(work, estimating=estimates.method_for(work.scheme, self.has_quick_subnormals))
+            work = replace(work, estimating=estimates.method_for(work.scheme, self.estimate_methods))
         return work
 
     def _transposing(

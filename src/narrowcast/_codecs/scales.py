@@ -87,6 +87,13 @@ def candidate_count(scheme: Scheme) -> int:
     return 1 + sum(_NEIGHBOURS[scheme.scale]) if scheme.scale in _NEIGHBOURS else len(_divisors(scheme))
 
 
+def clipping_count(scheme: Scheme) -> int:
+    """How many candidates come before those that are so large that a float element seldom has to saturate."""
+    if scheme.scale in _NEIGHBOURS and isinstance(scheme.element, FloatFormat):
+        return 1 + _NEIGHBOURS[scheme.scale][0]
+    return candidate_count(scheme)
+
+
 def candidate(position: Value, amax: Value, scheme: Scheme, tensor: Value | None) -> Value:
     """The scale codes that "best" tries at a position. The first is the default rule's."""
     if scheme.scale not in _NEIGHBOURS:

@@ -220,6 +220,11 @@ OPERATIONS = {
     ),
     "leading_zeros": Operation("The zeros above the highest one. For 0, the width.", Kind.LANEWISE, _uniform(1, "u")),
     "bitcast": Operation("The same bytes, little-endian, as lanes of another type.", Kind.LANEWISE, _keeps_its_size),
+    "lookup_words": Operation(
+        "(table, index): the word that each index's low 5 bits pick from 32. It needs `Target.word_tables`.",
+        Kind.ACROSS_LANES,
+        lambda node: all(each.type == U32 for each in (node, *node.operands)) and node.operands[0].lanes == 32,
+    ),
     "lookup": Operation(
         "(table, index): the table's byte at each index. Its length is a power of two above every index.",
         Kind.LANEWISE,

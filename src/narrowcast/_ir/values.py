@@ -279,6 +279,10 @@ def lookup(table: Value, index: Value) -> Value:
     return node("lookup", table.type, index.lanes, (table, index))
 
 
+def lookup_words(table: Value, index: Value) -> Value:
+    return node("lookup_words", table.type, index.lanes, (table, index))
+
+
 def tabulate(function: Callable[[Value], Value], codes: Value, bits: int) -> Value:
     """`function(codes)`, by applying it to every code once and looking up each byte of the answers."""
     answers = function(patterns(range(1 << bits), U8))

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from narrowcast._codecs.packing import pack, unpack
 from narrowcast._ir import memory
-from narrowcast._ir.control import together
+from narrowcast._ir.control import rarely, together
 from narrowcast._ir.memory import Hop
 from narrowcast._ir.transposes import columns_to_rows, rows_to_columns
-from narrowcast._ir.types import U16, Type, unsigned
+from narrowcast._ir.types import U16, U64, Type, unsigned
 from narrowcast._ir.values import Value, concatenate, patterns, select
 from narrowcast._kernels.buffers import Buffer
 from narrowcast._kernels.tiling import Tiling
@@ -148,8 +148,9 @@ class Step:
         """The last arguments of a load or a store for each column. Where codes are packed, a column holds several."""
         tiling, type = self.tiling, unsigned(8 * view.itemsize)
         columns = self._entries(buffer, type, tiling.step_columns)
-        first = view.offset(self.row, buffer.offset_of(self.column) // view.itemsize)
-        pitch = memory.number(view.name_of("pitch"), tiling.index)
+        # In 64 bits, a GPU finds each column's address in one step.
+        first = view.offset(self.row, buffer.offset_of(self.column) // view.itemsize).convert(U64)
+        pitch = memory.number(view.name_of("pitch"), tiling.index).convert(U64)
         hop = Hop(view.name_of("pitch"), 8 * columns)
         accesses = []
         for column in range(columns):
@@ -163,7 +164,9 @@ class Step:
         type = unsigned(8 * view.itemsize)
         columns = [memory.load(buffer.name, type, self.height, *each) for each in self._column_accesses(buffer, view)]
         missing = self._entries(buffer, type, self.tiling.lanes) - len(columns)
-        return columns_to_rows(columns + [columns[0].like(0)] * missing)
+        rows = columns_to_rows(columns + [columns[0].like(0)] * missing)
+        # Behind one test, the loads need none of their own.
+        return rarely(self.count.equals(0), rows.like(0), rows)
 
     def _store_columns(self, buffer: Buffer, view: ViewKind, stored: Value) -> Value:
         columns, accesses = rows_to_columns(stored, self.height), self._column_accesses(buffer, view)

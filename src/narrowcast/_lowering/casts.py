@@ -162,6 +162,14 @@ def _has_native(conversion: Conversion, target: Target) -> bool:
     return any(native(probe, conversion._replace(source=FLOAT32)) is not None for native in target.casts)
 
 
+def _is_quicker_halved(conversion: Conversion, target: Target) -> bool:
+    """Whether float32 values are worth cutting to bfloat16 first, so that two are encoded at a time."""
+    wanted = conversion.result
+    is_short = isinstance(wanted, FloatFormat) and floats.lines_suit(BFLOAT16, wanted, conversion.overflow)
+    in_pairs = encodes_in_short_lanes(conversion._replace(source=BFLOAT16), target)
+    return is_short and in_pairs and short_lanes.odd_suits(wanted, conversion.rounding)
+
+
 def _from_long_float(codes: Value, conversion: Conversion, noise: Value | None, target: Target) -> Value:
     source, wanted = conversion.source, conversion.result
     unrounded = Unrounded.of(codes, source)
@@ -178,6 +186,8 @@ def _from_long_float(codes: Value, conversion: Conversion, noise: Value | None, 
         return portable.encode(unrounded.halved() if halve else unrounded, conversion, noise)
     if nearest and wanted == BFLOAT16 and conversion.overflow == "nonfinite":
         return floats.shorten(unrounded, conversion)
+    if target.words and codes.lanes > 1 and _is_quicker_halved(conversion, target):
+        return _cast(unrounded.halved().bits, conversion._replace(source=BFLOAT16), None, target)
     if nearest and target.floats:
         if isinstance(wanted, FloatFormat) and floats.adder_can_round(FLOAT32, wanted, conversion.overflow):
             return _encode_with_floats(unrounded, wanted, conversion, target)

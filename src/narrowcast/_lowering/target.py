@@ -50,6 +50,8 @@ class Target:
     """Whether each 16-bit lane of a vector can be shifted by its own count in one step."""
     table_bits: int = 0
     """The widest index that `lookup` serves quickly."""
+    word_tables: bool = False
+    """Whether `lookup_words` exists, for multiples of 16 lanes."""
     words: bool = False
     """Whether the printer takes scalars of 32 and 64 bits, rather than vectors."""
     permutes_bytes: bool = False

@@ -18,7 +18,7 @@ from narrowcast._backends.cpu.builder import (
 )
 from narrowcast._backends.printer import invariants
 from narrowcast._ir.control import branch_parts, loop_parts
-from narrowcast._ir.types import BOOL, U8
+from narrowcast._ir.types import BOOL, U8, U32
 from narrowcast._ir.values import Value
 from narrowcast._spec.numbers import next_power_of_two
 
@@ -116,6 +116,8 @@ class LlvmPrinter(AccessBuilder):
                 return self._shuffle(value, texts)
             case "lookup":
                 return self._lookup(value, *texts)
+            case "lookup_words":
+                return self._lookup_words(value, *texts)
             case "load" | "store" | "store_maximum" | "prefetch":
                 return self._memory(value, texts)
         self.refuse(value)
@@ -209,3 +211,14 @@ class LlvmPrinter(AccessBuilder):
                     low = self._assign(f"select <64 x i1> {upper}, {register} {high[0]}, {register} {low}")
                 found.append(low)
         return self._resize(U8, width * next_power_of_two(len(found)), self._join(U8, width, found), value.lanes)
+
+    def _lookup_words(self, value: Value, table: str, indices: str) -> str:
+        def register(text: str, lanes: int, start: int) -> tuple[str, str]:
+            return vector(U32, 16), self._pick(U32, lanes, text, range(start, start + 16))
+
+        low, high = register(table, 32, 0), register(table, 32, 16)
+        found = [
+            self._call("llvm.x86.avx512.vpermi2var.d.512", low[0], low, register(indices, value.lanes, start), high)
+            for start in range(0, value.lanes, 16)
+        ]
+        return self._join(U32, 16, found)

@@ -19,6 +19,7 @@ class CpuSchedule(Schedule):
         super().__init__(processor.target)
         self._register_bytes = processor.byte_shuffle.register_bytes
         self.scan_lanes = 2 * self._register_bytes
+        self.estimate_methods = ("table",) if self.target.word_tables else ()
 
     def elementwise_lanes(self, result_bits: int) -> int:
         return max(self._register_bytes, 32)
@@ -27,6 +28,9 @@ class CpuSchedule(Schedule):
         return max(2 * self._register_bytes, 64)
 
     def quantize_lanes(self, work: Quantize, shape: Matrices) -> int:
+        if work.block.is_short_row and work.rule == "best" and work.block.columns >= 32:
+            # A search works out a scale for each candidate, so it gains even more from several blocks at a time.
+            return max(8 * self._register_bytes, 128)
         if work.block.is_short_row:
             # Several blocks at a time keep the vectors full while their scales are worked out.
             return max(4 * self._register_bytes, 128)

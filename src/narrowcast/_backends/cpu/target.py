@@ -82,5 +82,6 @@ class Processor:
             # Intel's processors call microcode for each one. AMD's do not.
             slow_subnormals="fma" in self.features and not self.name.startswith("znver"),
             shifts_short_lanes=bool(self.features & {"avx512bw", "neon"}),
+            word_tables="avx512bw" in self.features and self.native,
             table_bits=self.byte_shuffle.index_bits if self.native else 0,
         )

@@ -27,7 +27,7 @@ class CudaSchedule(Schedule):
     scan_lanes = 16
     scan_columns = 2**14
     row_alignment = 16
-    has_quick_subnormals = True
+    estimate_methods = ("subnormals",)
 
     def elementwise_lanes(self, result_bits: int) -> int:
         """A thread writes 16 bytes at most, so that a warp's stores fill whole sectors."""

@@ -44,10 +44,6 @@ class Search(NamedTuple):
         )
         return error
 
-    @property
-    def _count(self) -> Value:
-        return constant(scales.candidate_count(self.scheme), U32)
-
     def _exactly(self) -> Value:
         def attempt(position: Value, least: Value, best: Value) -> list[Value]:
             blocks = self._blocks(position)
@@ -55,17 +51,19 @@ class Search(NamedTuple):
             is_better = (error < least) | position.equals(0)
             return [select(is_better, error, least), select(is_better, blocks.codes.convert(U32), best)]
 
-        _, best = loop(self._count, [constant(0, F32, self.amax.lanes), self.amax.like(0)], attempt)
+        count = constant(scales.candidate_count(self.scheme), U32)
+        _, best = loop(count, [constant(0, F32, self.amax.lanes), self.amax.like(0)], attempt)
         return best
 
     def _by_estimates(self, method: estimates.Method) -> tuple[Value, Value]:
         """The likely winners, and where they are not certain."""
 
-        def attempt(position: Value, least: Value, runner_up: Value, best: Value) -> list[Value]:
-            blocks = self._blocks(position)
+        def attempt(first: int, turn: Value, least: Value, runner_up: Value, best: Value) -> list[Value]:
+            blocks = self._blocks(turn + first)
             codes = blocks.codes.convert(U32)
+            error = self._error(blocks, partial(estimates.add_estimates, method, first < clipping))
             # Candidates repeat at the ends of a scale's range, and a tie between equal codes is no doubt.
-            error = select(codes.equals(best), math.inf, self._error(blocks, partial(estimates.add_estimates, method)))
+            error = select(codes.equals(best), math.inf, error)
             is_better = error < least
             return [
                 select(is_better, error, least),
@@ -73,11 +71,16 @@ class Search(NamedTuple):
                 select(is_better, codes, best),
             ]
 
+        count, clipping = scales.candidate_count(self.scheme), scales.clipping_count(self.scheme)
+        default, last = (self._blocks(constant(position, U32)) for position in (0, count - 1))
+        is_sure = estimates.estimates_hold(method, default, last, self.amax)
         infinite, no_code = constant(math.inf, F32, self.amax.lanes), self.amax.like(U32.mask)
-        least, runner_up, best = loop(self._count, [infinite, infinite, no_code], attempt)
-        default, last = self._blocks(constant(0, U32)), self._blocks(self._count - 1)
+        standings = loop(constant(clipping, U32), [infinite, infinite, no_code], partial(attempt, 0))
+        if clipping < count:
+            standings = loop(constant(count - clipping, U32), standings, partial(attempt, clipping))
+            is_sure &= estimates.is_in_range(self._blocks(constant(clipping, U32)), self.amax)
+        least, runner_up, best = standings
+        is_sure &= estimates.are_apart(least, runner_up, self.scheme)
         # Every scale suits a block of zeros, so the first wins.
         is_zero = self.amax.equals(0)
-        is_sure = estimates.estimates_hold(method, default, last, self.amax)
-        is_sure &= estimates.are_apart(least, runner_up, self.scheme)
         return select(is_zero, default.codes.convert(U32), best), ~(is_zero | is_sure)
