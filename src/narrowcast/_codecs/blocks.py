@@ -1,6 +1,6 @@
 """Dividing values by their blocks' scales, and multiplying them back.
 
-`_lowering/blocks.py` has the quicker forms. `amax` is the bits of each block's largest magnitude, as a float32.
+`_lowering` has the quicker forms. `amax` is the bits of each block's largest magnitude, as a float32.
 """
 
 from collections.abc import Mapping

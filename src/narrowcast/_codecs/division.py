@@ -6,6 +6,7 @@ from narrowcast._ir.values import Value, node
 from narrowcast._spec.formats import Format, least_positive
 
 _LEAST, _MOST = F32.pattern(2.0**-50), F32.pattern(2.0**50)
+LARGEST_RESCALED = 2.0**50
 
 
 def scaled_divide(dividends: Value, divisors: Value, largest: Value, format: Format, rounding: str) -> Value:
@@ -31,6 +32,23 @@ def outside_lifted_shortcut(largest_dividend: Value, divisor: Value) -> Value:
     most = F32.pattern(subnormals.LARGEST_LIFTABLE)
     may_overflow = largest_dividend > divisor.raw + (100 << 23)
     return (largest_dividend > most) | (divisor.raw - 1 > most - 1) | may_overflow
+
+
+def unit_of(magnitudes: Value) -> Value:
+    """A power of two near the reciprocal of each float32, from its bits."""
+    return ((254 - (magnitudes >> 23).clamp(1, 253)) << 23).bitcast(F32)
+
+
+def rescaled(dividends: Value, divisors: Value) -> tuple[Value, Value]:
+    """Both sides, with the divisors brought near 1. A quotient is the same, unless it was huge or tiny and still is.
+
+    The dividends are finite float32 or bfloat16 values.
+    """
+    units, type = unit_of(divisors.raw), dividends.type
+    factors = (units.raw >> (32 - type.bits)).convert(dividends.raw.type).bitcast(type)
+    bits, sign_bit = (dividends * factors.spread_over(dividends)).raw, 1 << (type.bits - 1)
+    limited = (bits & (sign_bit - 1)).minimum(type.pattern(LARGEST_RESCALED)) | (bits & sign_bit)
+    return limited.bitcast(type), divisors * units
 
 
 def divide_by_shortcut(dividends: Value, divisors: Value) -> Value:

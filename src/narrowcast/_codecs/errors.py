@@ -5,9 +5,9 @@
 
 from collections.abc import Callable
 
-from narrowcast._codecs import scales
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import nearest_value, to_float32
+from narrowcast._codecs.division import unit_of
 from narrowcast._ir.transposes import deinterleave
 from narrowcast._ir.types import F32, U32
 from narrowcast._ir.values import Value, node
@@ -45,7 +45,8 @@ def run_errors(
     blocks: BlockScales, values: Value, source: Format, amax: Value, divide: Callable[[Value], Value]
 ) -> Value:
     """Each run's squared error under nearest rounding. `divide` gives a column's quotients by the scales."""
-    unit = scales.error_unit(amax)
+    # In these units, squares neither overflow nor vanish.
+    unit = unit_of(amax)
     sums = []
     for column in run_columns(blocks, values, source):
         rounded = nearest_value(divide(column), blocks.scheme.element)

@@ -4,9 +4,9 @@ from collections.abc import Container
 from functools import reduce
 from typing import Literal, TypeAlias
 
-from narrowcast._codecs import scales
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import nearest_value
+from narrowcast._codecs.division import unit_of
 from narrowcast._codecs.errors import run_columns
 from narrowcast._ir.reductions import group_sum
 from narrowcast._ir.types import F32, U32
@@ -104,7 +104,7 @@ def add_estimates(
     method: Method, clips: bool, blocks: BlockScales, totals: Value, values: Value, source: Format, amax: Value
 ) -> Value:
     """As `add_errors`, within the bound that `are_apart` allows for. Without `clips`, the block `is_in_range`."""
-    columns, element, unit = run_columns(blocks, values, source), blocks.scheme.element, scales.error_unit(amax)
+    columns, element, unit = run_columns(blocks, values, source), blocks.scheme.element, unit_of(amax)
     runs_per_block, step = columns[0].lanes // totals.lanes, blocks.values * unit
     if not isinstance(element, FloatFormat):
         differences = _integer_differences(columns, blocks.values, element)
@@ -133,7 +133,7 @@ def estimates_hold(method: Method, first: BlockScales, last: BlockScales, amax: 
         least, most = F32.pattern(2.0**-power), F32.pattern(2.0**power)
         return bits - least < most - least
 
-    unit, element = scales.error_unit(amax), first.scheme.element
+    unit, element = unit_of(amax), first.scheme.element
     # Every candidate is within a factor of 8 of the first.
     hold = is_within(amax, 80) & is_within((first.values * unit).raw, 30)
     if method == "subnormals":

@@ -108,8 +108,3 @@ def candidate(position: Value, amax: Value, scheme: Scheme, tensor: Value | None
     later = position.convert(S32) - below
     step = select(position.equals(0), 0, select(later > 0, later, later - 1))
     return (default + step).clamp(least, most).convert(U8)
-
-
-def error_unit(amax: Value) -> Value:
-    """A power of two near 1 / amax. Errors are multiplied by it, so that their squares neither overflow nor vanish."""
-    return ((254 - (amax >> 23).clamp(1, 253)) << 23).bitcast(F32)

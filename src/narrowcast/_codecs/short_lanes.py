@@ -86,6 +86,11 @@ def multiply_by_powers(bits: Value, exponents: Value, all_finite: bool) -> Value
     return select(changes, bits + steps, bits)
 
 
+def pairs_share(bits: Value, scales: Value) -> bool:
+    """`to_nearest` and `to_odd` work on the even lanes and then on the odd ones, which must have the same scales."""
+    return bits.lanes > scales.lanes
+
+
 def _through_float32(bits: Value, function: Callable[[Value], Value]) -> tuple[Value, Value]:
     """The high and low halves of a float32 function of bfloat16 values.
 

@@ -63,9 +63,12 @@ def loop_parts(value: Value) -> tuple[Value, Sequence[Value], Sequence[Value], S
 
 def rarely(condition: Value, careful: Value, usual: Value) -> Value:
     """`careful` if any lane of `condition` is set, else `usual`. Only one of them is computed."""
-    if careful is usual:
-        return usual
-    return results(node("branch", NOTHING, 0, (condition.any(), careful, usual)), [usual])[0]
+    return usual if careful is usual else rarely_each(condition, [careful], [usual])[0]
+
+
+def rarely_each(condition: Value, careful: Sequence[Value], usual: Sequence[Value]) -> list[Value]:
+    """As `rarely`, for several values behind one test."""
+    return results(node("branch", NOTHING, 0, (condition.any(), *careful, *usual)), usual)
 
 
 def branch_parts(value: Value) -> tuple[Value, Sequence[Value], Sequence[Value]]:

@@ -7,7 +7,8 @@ from narrowcast._ir.graph import rewrite
 from narrowcast._ir.memory import Kernel
 from narrowcast._ir.values import Value
 from narrowcast._ir.verifier import verify, verify_lowered
-from narrowcast._lowering.blocks import lower_blocks
+from narrowcast._lowering.block_decoding import lower_block_decode
+from narrowcast._lowering.block_encoding import lower_block_encode
 from narrowcast._lowering.casts import lower_conversion
 from narrowcast._lowering.long_integers import lower_long_integer
 from narrowcast._lowering.peepholes import drop_prefetches, expand_definition
@@ -23,7 +24,8 @@ def _rules(target: Target) -> Iterator[Callable[[Value], Value | None]]:
     if target.words:
         yield drop_prefetches
     yield partial(lower_scaled_cast, target=target)
-    yield partial(lower_blocks, target=target)
+    yield partial(lower_block_encode, target=target)
+    yield partial(lower_block_decode, target=target)
     yield partial(lower_scaled_divide, target=target)
     if not target.floats:
         # A definition may use floats. The codecs use definitions in turn, so this pass comes again below.

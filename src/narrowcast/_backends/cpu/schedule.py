@@ -28,7 +28,7 @@ class CpuSchedule(Schedule):
         return max(2 * self._register_bytes, 64)
 
     def quantize_lanes(self, work: Quantize, shape: Matrices) -> int:
-        if work.block.is_short_row and work.rule == "best" and work.block.columns >= 32:
+        if work.block.is_short_row and work.rule == "best":
             # A search works out a scale for each candidate, so it gains even more from several blocks at a time.
             return max(8 * self._register_bytes, 128)
         if work.block.is_short_row:

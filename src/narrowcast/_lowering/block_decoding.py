@@ -1,0 +1,77 @@
+"""Replace the decoding of blocks by its quickest form."""
+
+import math
+
+from narrowcast._codecs import short_lanes, subnormals
+from narrowcast._codecs.blocks import BlockScales
+from narrowcast._codecs.conversion import cast, to_float32
+from narrowcast._ir.control import rarely
+from narrowcast._ir.types import BF16, F32, U16
+from narrowcast._ir.values import Value
+from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, has_nan, least_positive
+
+
+def lower_block_decode(value: Value, target: Target) -> Value | None:
+    if value.operation != "block_decode":
+        return None
+    blocks, (codes,) = BlockScales.from_node(value)
+    wide = value.attribute[2]
+    return _with_tiny_scales_apart(blocks, codes, wide, _products(blocks, codes, wide, target), target)
+
+
+def _may_overflow(blocks: BlockScales, wide: Format) -> Value:
+    """Where a scale is NaN, or so large that a product might have to saturate."""
+    limit = min(wide.max, FLOAT32.max) / -blocks.scheme.element.min
+    power_below_limit = math.ldexp(1, math.frexp(limit)[1] - 1)
+    return (blocks.values.raw & 0x7FFFFFFF) > F32.pattern(min(power_below_limit, FLOAT32.max))
+
+
+def _with_tiny_scales_apart(blocks: BlockScales, codes: Value, wide: Format, usual: Value, target: Target) -> Value:
+    """The `usual` products, but by another way where some may be subnormal and that would be slow."""
+    scheme, element = blocks.scheme, blocks.scheme.element
+    least_safe = 2.0**-126 / min(least_positive(element), 1)
+    may_be_tiny = scheme.two_level or least_positive(scheme.scale) < least_safe
+    suits = _is_plain_product(blocks) and least_positive(element) >= 2.0**-50 and 1 <= element.max < 2.0**50
+    if not (target.slow_subnormals and may_be_tiny and suits):
+        return usual
+    magnitudes = blocks.values.raw & 0x7FFFFFFF
+    is_large = magnitudes > F32.pattern(min(subnormals.LARGEST_LIFTABLE, wide.max) / (4 * element.max))
+    small = cast(subnormals.small_products(to_float32(codes, element), blocks.values), FLOAT32, wide)
+    return rarely((magnitudes < F32.pattern(least_safe)).any() & ~is_large.any(), small, usual)
+
+
+def _is_plain_product(blocks: BlockScales) -> bool:
+    """Whether a value is only its code times a scale."""
+    return blocks.parts.keys() <= {"scales", "tensor_scale"}
+
+
+def _products(blocks: BlockScales, codes: Value, wide: Format, target: Target) -> Value:
+    """Saturation costs more than the product, so it is left to the rare steps that may need it."""
+    careful = blocks.products(codes, wide)
+    if not _is_plain_product(blocks):
+        return careful
+    element, scale = blocks.scheme.element, blocks.values
+    may_overflow = _may_overflow(blocks, wide)
+    floats = to_float32(codes, element) * scale.spread_over(codes)
+    general = cast(floats, FLOAT32, wide)
+    if wide != BFLOAT16:
+        return rarely(may_overflow, careful, general)
+
+    short, scale_is_power = cast(codes, element, BFLOAT16), blocks.scheme.scale == E8M0
+    if scale_is_power and ("multiply", BF16) in target.pairs and least_positive(element) >= 2.0**-22:
+        # The float32 product is exact, so rounding it once in bfloat16 is the same.
+        factors = cast(blocks.codes, E8M0, BFLOAT16).spread_over(codes)
+        return rarely(may_overflow, careful, (short.bitcast(BF16) * factors.bitcast(BF16)).raw)
+    if short_lanes.pairs_share(codes, blocks.codes) and not target.words:
+        general = short_lanes.to_nearest(short, lambda half: half * scale.spread_over(half))
+    if not scale_is_power:
+        return rarely(may_overflow, careful, general)
+
+    # A power of two changes only the exponent, so there is nothing to round unless a product is subnormal.
+    is_unusual = may_overflow | (scale.raw < F32.pattern(2.0**-126 / least_positive(element)))
+    if target.words:
+        return rarely(is_unusual, careful, (floats.raw >> 16).convert(U16))
+    usual = short_lanes.multiply_by_powers(short, blocks.codes, all_finite=not has_nan(element))
+    # Every block of zeros has a tiny scale, so those do not go the careful way.
+    return rarely(is_unusual, rarely(may_overflow, careful, general), usual)

@@ -1,0 +1,146 @@
+"""Replace the encoding of blocks, and a search's errors, by their quickest forms."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from narrowcast._codecs import division, errors, exponents, short_lanes, subnormals, thresholds
+from narrowcast._codecs.blocks import BlockScales
+from narrowcast._codecs.conversion import Conversion, cast, to_float32
+from narrowcast._ir.control import rarely, rarely_each
+from narrowcast._ir.types import BF16, F32
+from narrowcast._ir.values import Value, select
+from narrowcast._lowering.casts import encodes_in_short_lanes, rounds_in_short_lanes
+from narrowcast._lowering.scaled_casts import divide_tiny
+from narrowcast._lowering.target import Target
+from narrowcast._spec.formats import BFLOAT16, E2M1, E8M0, FLOAT16, FLOAT32, Format, least_positive
+
+_Divide = Callable[[Value], Value]
+"""Takes float32 values to their quotients by the blocks' scales."""
+
+
+def lower_block_encode(value: Value, target: Target) -> Value | None:
+    if value.operation == "block_encode":
+        blocks, (values, amax, *noise) = BlockScales.from_node(value)
+        source, rounding = value.attribute[2:]
+        return _Encoding(blocks, values, source, amax, rounding, noise[0] if noise else None, target).codes()
+    if value.operation == "run_errors":
+        blocks, (values, amax) = BlockScales.from_node(value)
+        return _Encoding(blocks, values, value.attribute[2], amax, "nearest", None, target).run_errors()
+    return None
+
+
+class _Encoding(NamedTuple):
+    blocks: BlockScales
+    values: Value
+    source: Format
+    amax: Value
+    rounding: str
+    noise: Value | None
+    target: Target
+
+    @property
+    def _element(self) -> Format:
+        return self.blocks.scheme.element
+
+    @property
+    def _divisors(self) -> Value:
+        return self.blocks.divisors(self.amax)
+
+    @property
+    def _ignores_tiny_quotients(self) -> bool:
+        return division.shortcut_suits(self._element, self.rounding)
+
+    @property
+    def _rescales(self) -> bool:
+        """A GPU's exact division is a call. Even in a rare branch, so many calls would take half of the registers."""
+        can_shortcut = self.target.multiply_add and self._ignores_tiny_quotients
+        return self.target.words and can_shortcut and self._element.max < division.LARGEST_RESCALED / 8
+
+    def _defined(self, floats: Value) -> Value:
+        return self.blocks.quotients(floats, FLOAT32, self.amax, self.rounding)
+
+    def _cast(self, quotients: Value, format: Format) -> Value:
+        return cast(quotients, format, self._element, self.rounding, noise=self.noise, never_nan=True)
+
+    def codes(self) -> Value:
+        if self.blocks.scheme.scale == E8M0:
+            return self._over_powers_of_two()
+        if self._rescales:
+            return self._rescaled()
+        general = self._divided(self._defined)
+        suits = (self.source, self._element, self.rounding) == (BFLOAT16, E2M1, "nearest") and self.target.multiply_add
+        if suits and self.values.lanes >= 16 * self.blocks.codes.lanes:
+            divisors = self._divisors
+            return rarely(thresholds.outside_range(divisors), general, thresholds.encode(self.values, divisors))
+        return general
+
+    def _divided(self, divide: _Divide) -> Value:
+        """Where it is quicker, the quotients of bfloat16 values go back to 16-bit lanes before they are encoded."""
+        values, element, rounding = self.values, self._element, self.rounding
+        is_quicker = encodes_in_short_lanes(Conversion(BFLOAT16, element, rounding, "saturate"), self.target)
+        suits = short_lanes.odd_suits(element, rounding) and short_lanes.pairs_share(values, self.blocks.codes)
+        if not (self.source == BFLOAT16 and is_quicker and suits):
+            return self._cast(divide(to_float32(values, self.source)), FLOAT32)
+        quotients = short_lanes.to_odd(values, divide)
+        if self.target.words:
+            # With the signs read from the values, one instruction can both finish a magnitude and mask it.
+            quotients = (quotients & 0x7FFF) | (values & 0x8000)
+        return self._cast(quotients, BFLOAT16)
+
+    def _rescaled(self) -> Value:
+        """Blocks that are outside the shortcut's range are first brought into it."""
+        divisors, values, source = self._divisors, self.values, self.source
+        if source == BFLOAT16 and ("multiply", BF16) in self.target.pairs:
+            values = values.bitcast(BF16)
+        else:
+            values, source = to_float32(values, source), FLOAT32
+        is_outside = division.outside_shortcut(self.amax, divisors)
+        values, divisors = rarely_each(is_outside, division.rescaled(values, divisors), (values, divisors))
+        divide = partial(division.divide_by_shortcut, divisors=divisors)
+        return self._replace(values=values.raw, source=source)._divided(divide)
+
+    def _over_powers_of_two(self) -> Value:
+        values, element, target = self.values, self._element, self.target
+        # A power of two divides a bfloat16 exactly, unless the quotient is tiny.
+        is_exact = self.source == BFLOAT16 and self._ignores_tiny_quotients and element.max < 2.0**100
+        if is_exact and ("multiply", BF16) in target.pairs:
+            inverses = cast(exponents.LARGEST - self.blocks.codes, E8M0, BFLOAT16).spread_over(values)
+            return self._cast(values.bitcast(BF16) * inverses.bitcast(BF16), BFLOAT16)
+        usual, careful = self._defined, self._defined
+        if target.slow_subnormals and self._ignores_tiny_quotients and self.source != FLOAT16:
+            usual, careful = self._avoiding_subnormals, partial(divide_tiny, divisors=self._divisors, largest=self.amax)
+        if not (is_exact and self._stays_in_short_lanes):
+            return self._divided(usual)
+        # A block of zeros has the least scale. Dividing it by 1 keeps it on the quick path.
+        scale_codes = select(self.amax > 0, self.blocks.codes, BFLOAT16.bias)
+        quick = self._cast(short_lanes.divide_by_powers(values, scale_codes), BFLOAT16)
+        return rarely(scale_codes < short_lanes.LEAST_DIVIDING_EXPONENT, self._divided(careful), quick)
+
+    @property
+    def _stays_in_short_lanes(self) -> bool:
+        element, target = self._element, self.target
+        if self.noise is None:
+            return encodes_in_short_lanes(Conversion(BFLOAT16, element, self.rounding, "saturate"), target)
+        # The 16 random bits must not reach down to the quotients that `divide_by_powers` leaves inexact.
+        return rounds_in_short_lanes(BFLOAT16, element, target) and least_positive(element) > 2.0**-22
+
+    def _avoiding_subnormals(self, floats: Value) -> Value:
+        """For powers of two. Other scales make a `scaled_divide`, which sees to subnormals itself."""
+        divisors = self._divisors
+        usual = self._defined(subnormals.flushed(floats))
+        return rarely(divisors.raw < F32.pattern(2.0**-50), divide_tiny(floats, divisors, self.amax), usual)
+
+    def run_errors(self) -> Value:
+        errors_by = partial(errors.run_errors, self.blocks, self.values, self.source, self.amax)
+        if self.blocks.scheme.scale == E8M0:
+            return errors_by(self._defined)
+        divisors = self._divisors
+        if self._rescales:
+            return errors_by(lambda column: division.divide_by_shortcut(*division.rescaled(column, divisors)))
+        exact = errors_by(lambda column: column / divisors.spread_over(column))
+        if not (self.target.multiply_add and self._ignores_tiny_quotients):
+            return exact
+        # One test chooses the division for all the columns.
+        quick = errors_by(lambda column: division.divide_by_shortcut(column, divisors))
+        return rarely(division.outside_shortcut(self.amax, divisors), exact, quick)
