@@ -259,17 +259,22 @@ class Torch(Backend):
         return integers.cpu().numpy().view(oracle.FORMATS[name].dtype if name in oracle.FORMATS else name)
 
 
-class TorchAsIfLarge(Torch):
-    """Small arrays take the CUDA kernels of large ones, which the oracle would be slow to check."""
+class AsIfLarge:
+    """Small arrays take the kernels of large ones, which the oracle would be slow to check."""
 
     @contextlib.contextmanager
     def selected(self):
-        with super().selected(), as_if_large():
+        cuda = mock.patch.multiple("narrowcast._backends.cuda.schedule", _LARGEST_SMALL_ARRAY=0, _LARGEST_TINY_ARRAY=0)
+        with super().selected(), cuda, mock.patch("narrowcast._backends.cpu.schedule._LARGEST_SMALL_ARRAY", 0):
             yield
 
 
-def as_if_large():
-    return mock.patch.multiple("narrowcast._backends.cuda.schedule", _LARGEST_SMALL_ARRAY=0, _LARGEST_TINY_ARRAY=0)
+class NumPyAsIfLarge(AsIfLarge, Backend):
+    pass
+
+
+class TorchAsIfLarge(AsIfLarge, Torch):
+    pass
 
 
 class CuPy(Backend):
@@ -301,10 +306,13 @@ class CuPy(Backend):
 
 
 _PORTABLE = {"NARROWCAST_NATIVE": "0"}
+_FRESH_PLANS = {"NARROWCAST_NATIVE": "1"}
+"""It changes nothing, but setting it empties the caches of plans."""
 BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("cpu", 1),
+        NumPyAsIfLarge("cpu-large", 0.04, environment=_FRESH_PLANS),
         Backend("cpu-portable", 0.05, environment=_PORTABLE),
         Backend("cpu-haswell", 0.08, environment={"NARROWCAST_CPU": "haswell"}, cpu_flag="avx2"),
         Backend("cpu-nehalem", 0.03, environment={"NARROWCAST_CPU": "nehalem"}, cpu_flag="sse4.2"),
@@ -312,7 +320,7 @@ BACKENDS = {
         WebGPU("webgpu", 0.015, options={"backend": "webgpu"}),
         Torch("cuda", 0.45, "cuda"),
         Torch("cuda-portable", 0.2, "cuda", environment=_PORTABLE),
-        TorchAsIfLarge("cuda-large", 0.15, "cuda", environment={"NARROWCAST_NATIVE": "1"}),
+        TorchAsIfLarge("cuda-large", 0.15, "cuda", environment=_FRESH_PLANS),
         CuPy("cuda-cupy", 0.03),
         _model("sm_80"),
         _model("sm_90"),

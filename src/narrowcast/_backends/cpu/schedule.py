@@ -10,6 +10,8 @@ from narrowcast._kernels.user.fused import Fused
 from narrowcast._kernels.work import Work
 
 _TILE_COLUMNS = 2**13
+_LARGEST_SMALL_ARRAY = 2**21
+"""Longer steps take twice as long to compile, which only an array past this size repays."""
 
 
 class CpuSchedule(Schedule):
@@ -19,6 +21,8 @@ class CpuSchedule(Schedule):
         super().__init__(processor.target)
         self._register_bytes = processor.byte_shuffle.register_bytes
         self.scan_lanes = 2 * self._register_bytes
+        # Such a tile is read twice, and Zen's second cache is half the size of a Xeon's.
+        self._lanes_down_blocks = 256 if processor.is_zen else max(8 * self._register_bytes, 256)
         self.estimate_methods = ("table",) if self.target.word_tables else ()
 
     def elementwise_lanes(self, result_bits: int) -> int:
@@ -28,15 +32,13 @@ class CpuSchedule(Schedule):
         return max(2 * self._register_bytes, 64)
 
     def quantize_lanes(self, work: Quantize, shape: Matrices) -> int:
-        if work.block.is_short_row and work.rule == "best":
-            # A search works out a scale for each candidate, so it gains even more from several blocks at a time.
-            return max(8 * self._register_bytes, 128)
-        if work.block.is_short_row:
-            # Several blocks at a time keep the vectors full while their scales are worked out.
-            return max(4 * self._register_bytes, 128)
-        if 1 < work.block.rows <= MOST_ROWS_IN_FLIGHT and work.block.columns >= 32 and work.rule != "best":
+        block, is_large = work.block, shape.size > _LARGEST_SMALL_ARRAY
+        if block.is_short_row:
+            # Several blocks at a time keep the vectors full while their scales are worked out, and hide the wait.
+            return max((8 if is_large else 4) * self._register_bytes, 128)
+        if is_large and 1 < block.rows <= MOST_ROWS_IN_FLIGHT and block.columns >= 32 and work.rule != "best":
             # A tile goes down its blocks, and memory is slow to serve a short stretch of each row.
-            return 8 * self._register_bytes
+            return self._lanes_down_blocks
         return max(2 * self._register_bytes, 64)
 
     def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:

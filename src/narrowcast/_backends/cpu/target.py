@@ -56,6 +56,10 @@ class Processor:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_zen(self) -> bool:
+        return self.name.startswith("znver")
+
+    @property
     def is_windows(self) -> bool:
         return "-windows" in self.triple
 
@@ -80,7 +84,7 @@ class Processor:
             peepholes=(interleave_in_two_steps,) if lacks_only_vbmi else (),
             multiply_add=bool(self.features & {"fma", "neon"}),
             # Intel's processors call microcode for each one. AMD's do not.
-            slow_subnormals="fma" in self.features and not self.name.startswith("znver"),
+            slow_subnormals="fma" in self.features and not self.is_zen,
             shifts_short_lanes=bool(self.features & {"avx512bw", "neon"}),
             word_tables="avx512bw" in self.features and self.native,
             table_bits=self.byte_shuffle.index_bits if self.native else 0,
