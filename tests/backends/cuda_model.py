@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from narrowcast._backends.base import Backend
-from narrowcast._backends.cuda.compiler import kernel_source, threads_per_thread_block
+from narrowcast._backends.cuda.compiler import kernel_source
 from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
 
@@ -85,7 +85,7 @@ class ModelledCuda(Backend):
             return ctypes.CDLL(str(library)).launch
 
     def prepare(self, launch, memory):
-        threads = threads_per_thread_block(launch.tiling.thread_group)
+        threads = launch.tiling.thread_block
 
         def run(operands):
             numbers = [operands[name] for name in launch.work.numbers]

@@ -58,6 +58,10 @@ class Preferences(ABC):
         """The rows of a step that is one block wide, because the block's length is no power of two."""
         return 1
 
+    def thread_block(self, work: Work, cut: Cut) -> int:
+        """How many threads CUDA starts together."""
+        return 1
+
     def threads_within_block(self, steps: int) -> int:
         """The thread group for a tile of `along_rows` work that has to end where a block does."""
         return 1

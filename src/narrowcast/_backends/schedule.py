@@ -222,6 +222,7 @@ class Schedule(Preferences):
             tile_columns=cut.columns,
             patch=cut.patch,
             thread_group=cut.thread_group,
+            thread_block=self.thread_block(work, cut),
             unrolled=cut.turns if self.unrolls(cut) else None,
             one_row=shape.all_rows == 1,
             one_matrix=shape.batch == 1,

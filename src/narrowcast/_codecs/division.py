@@ -39,16 +39,16 @@ def unit_of(magnitudes: Value) -> Value:
     return ((254 - (magnitudes >> 23).clamp(1, 253)) << 23).bitcast(F32)
 
 
-def rescaled(dividends: Value, divisors: Value) -> tuple[Value, Value]:
-    """Both sides, with the divisors brought near 1. A quotient is the same, unless it was huge or tiny and still is.
+def rescaled(dividends: Value, units: Value) -> Value:
+    """Finite float32 or bfloat16 values, times the `unit_of` their divisors.
 
-    The dividends are finite float32 or bfloat16 values.
+    If the divisors are multiplied too, both are in the shortcut's range. A quotient is then the same, unless it was
+    huge or tiny and still is.
     """
-    units, type = unit_of(divisors.raw), dividends.type
+    type = dividends.type
     factors = (units.raw >> (32 - type.bits)).convert(dividends.raw.type).bitcast(type)
     bits, sign_bit = (dividends * factors.spread_over(dividends)).raw, 1 << (type.bits - 1)
-    limited = (bits & (sign_bit - 1)).minimum(type.pattern(LARGEST_RESCALED)) | (bits & sign_bit)
-    return limited.bitcast(type), divisors * units
+    return ((bits & (sign_bit - 1)).minimum(type.pattern(LARGEST_RESCALED)) | (bits & sign_bit)).bitcast(type)
 
 
 def divide_by_shortcut(dividends: Value, divisors: Value) -> Value:

@@ -86,6 +86,12 @@ def _leading_power(magnitude: Value, source: Unrounded, format: FloatFormat) -> 
 
 
 def encode_by_adding(source: Unrounded, work: Type, format: FloatFormat, conversion: Conversion) -> Value:
+    magnitude = magnitude_by_adding(source, work, format, conversion)
+    # 16-bit lanes are worked on two to a word, and bytes go four to a word.
+    return signed(magnitude.convert(U8) if source.width == 16 else magnitude, source, format, conversion)
+
+
+def magnitude_by_adding(source: Unrounded, work: Type, format: FloatFormat, conversion: Conversion) -> Value:
     """Round to nearest even by adding a number so large that the float adder drops exactly the unwanted bits.
 
     That number takes its exponent from the value's own, but from no lower than the format's least normal, so normals
@@ -113,9 +119,7 @@ def encode_by_adding(source: Unrounded, work: Type, format: FloatFormat, convers
     if conversion.overflow == "nonfinite" and format.specials == "fnuz":
         # Every magnitude is a number there, so the mark of an overflow takes one more bit.
         kept_bits += 1
-    magnitude = total & ((1 << kept_bits) - 1)
-    # 16-bit lanes are worked on two to a word, and bytes go four to a word.
-    return signed(magnitude.convert(U8) if source.width == 16 else magnitude, source, format, conversion)
+    return total & ((1 << kept_bits) - 1)
 
 
 def lines_suit(work: FloatFormat, format: FloatFormat, overflow: str) -> bool:

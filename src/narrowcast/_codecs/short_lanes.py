@@ -10,7 +10,7 @@ from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded, shift_rounding
 from narrowcast._ir.types import BF16, F32, U16, U32
 from narrowcast._ir.values import Value, select, tabulate
-from narrowcast._spec.formats import BFLOAT16, FloatFormat, Format, least_positive
+from narrowcast._spec.formats import BFLOAT16, FLOAT32, FloatFormat, Format, least_positive
 
 _BINADE = 1 << BFLOAT16.mantissa_bits
 _SIGN = 0x8000
@@ -91,13 +91,33 @@ def pairs_share(bits: Value, scales: Value) -> bool:
     return bits.lanes > scales.lanes
 
 
-def _through_float32(bits: Value, function: Callable[[Value], Value]) -> tuple[Value, Value]:
-    """The high and low halves of a float32 function of bfloat16 values.
+def _even_and_odd(bits: Value, function: Callable[[Value], Value]) -> list[Value]:
+    """The bits of a float32 function of the even bfloat16 lanes, and of the odd ones.
 
-    It is given the even lanes, then the odd ones. They widen where they lie, so nothing crosses a register.
+    They widen where they lie, so nothing crosses a register.
     """
     pairs = bits.bitcast(U32)
-    even, odd = (function(part.bitcast(F32)).raw for part in (pairs << 16, pairs & 0xFFFF0000))
+    return [function(part.bitcast(F32)).raw for part in (pairs << 16, pairs & 0xFFFF0000)]
+
+
+def adder_beats_doubling(format: FloatFormat, rounding: str) -> bool:
+    """For values that are float32 already. Doubling takes two steps for each bit of the mantissa."""
+    return format.mantissa_bits >= 3 and rounding == "nearest" and floats.adder_can_round(FLOAT32, format, "saturate")
+
+
+def encode_each_half(bits: Value, function: Callable[[Value], Value], format: FloatFormat) -> Value:
+    """The nearest codes to the function's results, which are never NaN, and have the signs of its values."""
+    conversion = Conversion(FLOAT32, format, "nearest", "saturate", never_nan=True)
+    even, odd = (
+        floats.magnitude_by_adding(Unrounded.of(half, FLOAT32), F32, format, conversion)
+        for half in _even_and_odd(bits, function)
+    )
+    return floats.signed((even | odd << 16).bitcast(U16), Unrounded.of(bits, BFLOAT16), format, conversion)
+
+
+def _through_float32(bits: Value, function: Callable[[Value], Value]) -> tuple[Value, Value]:
+    """The high and low halves of a float32 function of bfloat16 values."""
+    even, odd = _even_and_odd(bits, function)
     high = (even >> 16) | (odd & 0xFFFF0000)
     low = (even & 0xFFFF) | (odd << 16)
     return high.bitcast(U16), low.bitcast(U16)

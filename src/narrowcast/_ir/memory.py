@@ -35,6 +35,8 @@ class Kernel(NamedTuple):
     """How many threads share an item."""
     nontemporal: bool = False
     """Whether stores may go around the cache. Their buffers then start at multiples of 16 bytes."""
+    thread_block: int = 1
+    """How many threads CUDA starts together: one or more whole groups."""
 
 
 class Hop(NamedTuple):

@@ -96,6 +96,16 @@ class Tile:
         row, column = self.row + top.convert(tiling.index), self.column + start.convert(tiling.index)
         return Step(tiling, row, column, count, tiling.step_rows, row_count)
 
+    def columns_ahead(self, step: Step) -> Value:
+        """How far on to prefetch while this step is read again from the cache.
+
+        Tall tiles share out the next band in the order of its addresses, which memory serves fastest.
+        """
+        if self.tiling.tile_rows in (1, None) or self.tiling.views:
+            return self.columns
+        rows, width, down = self._size("tile_rows", self.tiling.tile_rows), self._size("columns"), step.row - self.row
+        return (rows - down) * width + self.column * (rows - 1) + down * self.columns
+
     @property
     def _steps_across(self) -> Value:
         return self.columns.convert(U32).ceiling_divide(self.tiling.step_columns)

@@ -35,6 +35,7 @@ class Tiling:
     patch: Patch
     thread_group: int
     """How many threads share a tile."""
+    thread_block: int
     unrolled: int | None
     """How many steps each thread takes, written out. None for a loop."""
     one_row: bool

@@ -44,8 +44,9 @@ class Work(ABC):
     def kernel(self, tiling: Tiling) -> Kernel:
         effects = tuple(self.effects(Tile(tiling)))
         name = f"narrowcast_{type(self).__name__.lower()}"
+        numbers = tiling.numbers + self.numbers
         return Kernel(
-            name, self.buffers, tiling.numbers + self.numbers, effects, tiling.thread_group, tiling.nontemporal
+            name, self.buffers, numbers, effects, tiling.thread_group, tiling.nontemporal, tiling.thread_block
         )
 
 

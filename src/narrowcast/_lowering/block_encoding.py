@@ -13,7 +13,7 @@ from narrowcast._ir.values import Value, select
 from narrowcast._lowering.casts import encodes_in_short_lanes, rounds_in_short_lanes
 from narrowcast._lowering.scaled_casts import divide_tiny
 from narrowcast._lowering.target import Target
-from narrowcast._spec.formats import BFLOAT16, E2M1, E8M0, FLOAT16, FLOAT32, Format, least_positive
+from narrowcast._spec.formats import BFLOAT16, E2M1, E8M0, FLOAT16, FLOAT32, FloatFormat, Format, least_positive
 
 _Divide = Callable[[Value], Value]
 """Takes float32 values to their quotients by the blocks' scales."""
@@ -53,9 +53,12 @@ class _Encoding(NamedTuple):
 
     @property
     def _rescales(self) -> bool:
-        """A GPU's exact division is a call. Even in a rare branch, so many calls would take half of the registers."""
+        """Whether to bring every block into the shortcut's range.
+
+        The other way is a second, exact division behind a rare branch. On a GPU that takes half of the registers.
+        """
         can_shortcut = self.target.multiply_add and self._ignores_tiny_quotients
-        return self.target.words and can_shortcut and self._element.max < division.LARGEST_RESCALED / 8
+        return can_shortcut and self._element.max < division.LARGEST_RESCALED / 8
 
     def _defined(self, floats: Value) -> Value:
         return self.blocks.quotients(floats, FLOAT32, self.amax, self.rounding)
@@ -66,11 +69,9 @@ class _Encoding(NamedTuple):
     def codes(self) -> Value:
         if self.blocks.scheme.scale == E8M0:
             return self._over_powers_of_two()
-        if self._rescales:
-            return self._rescaled()
-        general = self._divided(self._defined)
-        suits = (self.source, self._element, self.rounding) == (BFLOAT16, E2M1, "nearest") and self.target.multiply_add
-        if suits and self.values.lanes >= 16 * self.blocks.codes.lanes:
+        general = self._rescaled() if self._rescales else self._divided(self._defined)
+        suits = (self.source, self._element, self.rounding) == (BFLOAT16, E2M1, "nearest") and self._rescales
+        if suits and not self.target.words and self.values.lanes >= 16 * self.blocks.codes.lanes:
             divisors = self._divisors
             return rarely(thresholds.outside_range(divisors), general, thresholds.encode(self.values, divisors))
         return general
@@ -82,6 +83,9 @@ class _Encoding(NamedTuple):
         suits = short_lanes.odd_suits(element, rounding) and short_lanes.pairs_share(values, self.blocks.codes)
         if not (self.source == BFLOAT16 and is_quicker and suits):
             return self._cast(divide(to_float32(values, self.source)), FLOAT32)
+        assert isinstance(element, FloatFormat)
+        if not self.target.words and short_lanes.adder_beats_doubling(element, rounding):
+            return short_lanes.encode_each_half(values, divide, element)
         quotients = short_lanes.to_odd(values, divide)
         if self.target.words:
             # With the signs read from the values, one instruction can both finish a magnitude and mask it.
@@ -89,16 +93,31 @@ class _Encoding(NamedTuple):
         return self._cast(quotients, BFLOAT16)
 
     def _rescaled(self) -> Value:
-        """Blocks that are outside the shortcut's range are first brought into it."""
-        divisors, values, source = self._divisors, self.values, self.source
-        if source == BFLOAT16 and ("multiply", BF16) in self.target.pairs:
-            values = values.bitcast(BF16)
+        target, divisors, source = self.target, self._divisors, self.source
+        units = division.unit_of(divisors.raw)
+        if source == BFLOAT16 and ("multiply", BF16) in target.pairs:
+            values = self.values.bitcast(BF16)
+            rescaled = division.rescaled(values, units)
+        elif source == BFLOAT16 and not target.words and short_lanes.pairs_share(self.values, units):
+            values = self.values.bitcast(BF16)
+            rescaled = short_lanes.to_odd(self.values, partial(self._times_units, units))
         else:
-            values, source = to_float32(values, source), FLOAT32
+            values, source = to_float32(self.values, source), FLOAT32
+            rescaled = self._times_units(units, values)
+        if target.slow_subnormals and self.source != FLOAT16:
+            # What is flushed would encode as zero, since the shortcut's divisors are 2^-50 at least.
+            values = subnormals.flushed(values)
         is_outside = division.outside_shortcut(self.amax, divisors)
-        values, divisors = rarely_each(is_outside, division.rescaled(values, divisors), (values, divisors))
+        values, divisors = rarely_each(is_outside, (rescaled.raw, divisors * units), (values.raw, divisors))
         divide = partial(division.divide_by_shortcut, divisors=divisors)
-        return self._replace(values=values.raw, source=source)._divided(divide)
+        return self._replace(values=values, source=source)._divided(divide)
+
+    def _times_units(self, units: Value, floats: Value) -> Value:
+        plain = division.rescaled(floats, units)
+        if not self.target.slow_subnormals:
+            return plain
+        is_large = self.amax.maximum(self._divisors.raw) > F32.pattern(subnormals.LARGEST_LIFTABLE)
+        return rarely(is_large, plain, division.rescaled(subnormals.lifted(floats), units * 2.0**-subnormals.LIFT))
 
     def _over_powers_of_two(self) -> Value:
         values, element, target = self.values, self._element, self.target
@@ -136,8 +155,9 @@ class _Encoding(NamedTuple):
         if self.blocks.scheme.scale == E8M0:
             return errors_by(self._defined)
         divisors = self._divisors
-        if self._rescales:
-            return errors_by(lambda column: division.divide_by_shortcut(*division.rescaled(column, divisors)))
+        if self._rescales and self.target.words:
+            units = division.unit_of(divisors.raw)
+            return errors_by(lambda each: division.divide_by_shortcut(division.rescaled(each, units), divisors * units))
         exact = errors_by(lambda column: column / divisors.spread_over(column))
         if not (self.target.multiply_add and self._ignores_tiny_quotients):
             return exact

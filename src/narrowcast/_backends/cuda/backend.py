@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from narrowcast._backends.base import Backend, Memory, Operands, Run, as_words, picker
-from narrowcast._backends.cuda.compiler import architecture_for, compile_source, kernel_source, threads_per_thread_block
+from narrowcast._backends.cuda.compiler import architecture_for, compile_source, kernel_source
 from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
 from narrowcast._errors import BackendError
@@ -83,7 +83,7 @@ class CudaBackend(Backend[int]):
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
         work, tiling, items, geometry = launch.work, launch.tiling, launch.items, as_words(launch.geometry)
-        threads = threads_per_thread_block(tiling.thread_group)
+        threads = tiling.thread_block
         thread_blocks = ceiling_divide(items * tiling.thread_group, threads)
         if thread_blocks > _LARGEST_GRID:
             raise BackendError(

@@ -11,11 +11,6 @@ from narrowcast._ir.memory import Kernel
 INSTALL = "install narrowcast[cuda13], or narrowcast[cuda12] for a CUDA 12 driver"
 
 
-def threads_per_thread_block(thread_group: int) -> int:
-    """A group of more than a warp meets in shared memory, and so has a thread block to itself."""
-    return thread_group if thread_group > 32 else 256
-
-
 @functools.cache
 def _prelude() -> str:
     return importlib.resources.files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
@@ -31,7 +26,7 @@ def kernel_source(kernel: Kernel) -> str:
         *(f"u8* {name};" for name in kernel.buffers),
         *(f"u32 {name}[2];" for name in kernel.numbers),
     ]
-    threads = threads_per_thread_block(kernel.thread_group)
+    threads = kernel.thread_block
     return "\n".join(
         [
             f"constexpr unsigned THREAD_GROUP = {kernel.thread_group};",

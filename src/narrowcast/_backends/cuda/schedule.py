@@ -72,6 +72,13 @@ class CudaSchedule(Schedule):
         with tracing_lock:
             return uses_table(work.scaled_cast(work.source_type), self.target)
 
+    def thread_block(self, work: Work, cut: Cut) -> int:
+        if cut.thread_group > WARP:
+            # Such a group meets in shared memory, and so has a thread block to itself.
+            return cut.thread_group
+        # One warp that has to search exactly keeps the place of its whole thread block.
+        return 128 if isinstance(work, Quantize) and work.estimating else 256
+
     def threads_within_block(self, steps: int) -> int:
         return min(WARP, next_power_of_two(steps))
 
@@ -94,9 +101,9 @@ class CudaSchedule(Schedule):
         return next_power_of_two(steps) if steps <= WARP else min(round_up(steps, WARP), _LARGEST_GROUP)
 
     def transposing(self, itemsize: int, result_bits: int) -> Transposing:
-        """A warp is 8 threads down and 4 across, so that both its loads and its stores fill whole sectors."""
+        """A thread block is 32 threads down and 8 across, so that its loads and stores fill whole cache lines."""
         step_rows, lanes = max(4 // itemsize, 1), min(32, 256 // result_bits)
-        return Transposing(step_rows, lanes, patch_rows=64 * step_rows, patch_columns=4 * lanes)
+        return Transposing(step_rows, lanes, patch_rows=64 * step_rows, patch_columns=8 * lanes)
 
     def partial_maxima(self, size: int) -> Cut | None:
         if size > _LARGEST_SMALL_ARRAY:

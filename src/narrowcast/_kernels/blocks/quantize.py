@@ -137,8 +137,8 @@ class Quantize(Work):
             stored = self._store_elements(step, self.source.read(step), amax, scale_codes)
             if tile.tiling.unrolled:
                 return [stored]
-            # This pass reads from cache, so it is the time to bring in the next tile.
-            return [*self.source.prefetch(step, tile.columns), stored]
+            # This pass reads from cache, so it is the time to bring in what comes next.
+            return [*self.source.prefetch(step, tile.columns_ahead(step)), stored]
 
         return self._store_scales(tile.origin, amax, scale_codes, tile.thread_index.equals(0)) + tile.each(encode)
 
