@@ -163,5 +163,6 @@ def fused(bench):
     for layer in fused_kernels.LAYERS:
         for scheme in fused_kernels.SCHEMES:
             name, make = f"{layer} to {scheme}", partial(fused_kernels.ours, layer=layer, scheme=scheme)
-            yield _row(bench, name, make, gpu=0.85)
+            # SiLU's exponential and division are bound by arithmetic.
+            yield _row(bench, name, make, gpu=0.85 if layer == "RMSNorm" else None)
             yield _within_the_cache(bench, name, make)

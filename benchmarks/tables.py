@@ -54,6 +54,9 @@ _CHECKPOINT_JOBS = {
     "compressed-tensors, nvfp4": "compressed-tensors, to NVFP4",
     "compressed-tensors, only imported": "only importing compressed-tensors",
     "cp and sync": "`cp` and `sync`",
+    "NumPy and LLVM, only imported": "only importing NumPy and LLVM",
+    "nvfp4 of one tiny matrix": "only starting: `--to nvfp4` of one tiny matrix",
+    "a copy in Python": "copying each tensor in plain Python",
     "nvfp4 back to bf16": "`--to bf16`, from NVFP4",
 }
 

@@ -52,8 +52,17 @@ MUTATIONS = {
     "scales: even's threshold is a bit off": Mutation(
         "_codecs/scales.py", "(22 - element", "(21 - element", "test_blocks.py::test_named_schemes"
     ),
+    "rounding: a threshold ignores the float32 quotient": Mutation(
+        "_codecs/thresholds.py", "[1] - 25)", "[1] - 40)", "test_quick_forms.py"
+    ),
+    "rounding: a subnormal product is rounded twice": Mutation(
+        "_codecs/subnormals.py",
+        "magnitudes.multiply_add(lifted_factors, least_normal)",
+        "(products + least_normal)",
+        "test_quick_forms.py",
+    ),
     "scales: best drops NVFP4's last candidate": Mutation(
-        "_codecs/scales.py", "4, 5, 6)}", "4, 5)}", "test_blocks.py::test_named_schemes"
+        "_codecs/scales.py", "E4M3: (2, 6)}", "E4M3: (2, 5)}", "test_blocks.py::test_named_schemes"
     ),
 }
 _HOST_ONLY = "not (webgpu or cuda or torch or haswell or nehalem or portable or model)"

@@ -96,6 +96,20 @@ def _blocks():
     yield "quantize-past-32-bits", _call(nc.quantize, "bfloat16", _PAST_32_BITS, "mxfp4")
 
 
+def _on_a_view(function, view, /, *arguments, **options):
+    return lambda: function(view(_empty("bfloat16", _MATRIX)), *arguments, **options)
+
+
+def _views():
+    for label, view in {"sliced": lambda x: x[:, :512], "transposed": lambda x: x.T}.items():
+        yield f"encode-{label}", _on_a_view(nc.encode, view, "e4m3")
+        for name in ("mxfp8", "nvfp4", "fp8_block"):
+            yield f"quantize-{name}-{label}", _on_a_view(nc.quantize, view, name)
+    yield "quantize-nvfp4-swizzled", _call(nc.quantize, "bfloat16", _RAGGED, "nvfp4", swizzled=True)
+    for name in ("mxfp4", "nvfp4", "fp8_block", "int4_group"):
+        yield f"quantize-{name}-large", _call(nc.quantize, "bfloat16", (4096, 4096), name)
+
+
 def _users_kernels():
     @nc.kernel
     def gated(x, codes, gain, shift):
@@ -105,6 +119,12 @@ def _users_kernels():
     def dithered(x, counts, rounding):
         return (x / counts).to("e4m3", rounding=rounding), (counts * 3 - 1).to("int16")
 
+    @nc.kernel
+    def normed(x, scheme):
+        return nc.quantize(x * (1 / (x * x).sum().sqrt()), scheme)
+
+    for name in ("fp8_channel", "mxfp4"):
+        yield f"kernel-normed-{name}", _call(normed, "bfloat16", _MATRIX, name)
     for shape in (_FLAT, _RAGGED):
         yield f"kernel-gated-{len(shape)}", _call(gated, "bfloat16", shape, _empty("uint8", shape), _GAIN, 2)
         yield f"kernel-dithered-{len(shape)}", _call(dithered, "float32", shape, _empty("int32", shape), _STOCHASTIC)
@@ -124,7 +144,7 @@ def _checkpoint_statistics():
 
 def calls(on_cpu):
     """Each case's name, and a function that makes its call."""
-    groups = [_plain_casts, _casts_with_options, _packed_codes, _blocks, _users_kernels]
+    groups = [_plain_casts, _casts_with_options, _packed_codes, _blocks, _views, _users_kernels]
     if on_cpu:
         groups.append(_checkpoint_statistics)
     return dict(case for group in groups for case in group())
