@@ -2,7 +2,7 @@
 
 from narrowcast._codecs import subnormals
 from narrowcast._ir.types import F32
-from narrowcast._ir.values import Value, node
+from narrowcast._ir.values import Value, node, select
 from narrowcast._spec.formats import Format, least_positive
 
 _LEAST, _MOST = F32.pattern(2.0**-50), F32.pattern(2.0**50)
@@ -61,3 +61,18 @@ def divide_by_shortcut(dividends: Value, divisors: Value) -> Value:
     estimates = dividends * reciprocals.spread_over(dividends)
     excess = estimates.multiply_add(divisors.spread_over(dividends), -dividends)
     return excess.multiply_add((-reciprocals).spread_over(dividends), estimates)
+
+
+def divide_short_values(dividends: Value, divisors: Value) -> Value:
+    """Each group of bfloat16 values, as float32, over its divisor, in two steps. A zero may lose its sign.
+
+    The reciprocal is held as a sum of two floats, so a result is within 2^-45 of the quotient before it is rounded. It
+    may round to the wrong float32, but lies below, at or above each bfloat16 just as the right one does. That is
+    because 8 bits over 24 cannot come so close to the midpoint beside a bfloat16, unless the 24 are all ones. The next
+    divisor down then gives the same order.
+    """
+    bits = divisors.raw
+    divisors = select((bits & 0x7FFFFF).equals(0x7FFFFF), bits - 1, bits).bitcast(F32)
+    high = divisors.rough_reciprocal()
+    low = high.multiply_add(-divisors, high.like(1)) * high
+    return dividends.multiply_add(high.spread_over(dividends), dividends * low.spread_over(dividends))

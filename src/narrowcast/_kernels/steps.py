@@ -1,6 +1,6 @@
 """A step: the elements that a thread holds at one time, and how they are loaded and stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from narrowcast._codecs.packing import pack, unpack
 from narrowcast._ir import memory
@@ -61,6 +61,14 @@ class Step:
             return self.count > 0
         lane_numbers = patterns(range(self.tiling.lanes), U16)
         return concatenate([lane_numbers < row.count.convert(U16) for row in self.rows])
+
+    @property
+    def never_empty(self) -> "Step":
+        """For loads whose lanes past the end may hold anything. An empty step reads its row's start, with no test."""
+        tiling = self.tiling
+        if not self.is_all_or_nothing or tiling.tile_rows != 1 or tiling.has_empty_tiles:
+            return self
+        return replace(self, column=select(self.count > 0, self.column, 0), count=self.count.like(tiling.lanes))
 
     @property
     def first_index(self) -> Value:

@@ -76,21 +76,25 @@ class _Encoding(NamedTuple):
             return rarely(thresholds.outside_range(divisors), general, thresholds.encode(self.values, divisors))
         return general
 
-    def _divided(self, divide: _Divide) -> Value:
-        """Where it is quicker, the quotients of bfloat16 values go back to 16-bit lanes before they are encoded."""
-        values, element, rounding = self.values, self._element, self.rounding
+    @property
+    def _encodes_in_pairs(self) -> bool:
+        """Whether the quotients of bfloat16 values had better go back to 16-bit lanes before they are encoded."""
+        element, rounding = self._element, self.rounding
         is_quicker = encodes_in_short_lanes(Conversion(BFLOAT16, element, rounding, "saturate"), self.target)
-        suits = short_lanes.odd_suits(element, rounding) and short_lanes.pairs_share(values, self.blocks.codes)
-        if not (self.source == BFLOAT16 and is_quicker and suits):
+        suits = short_lanes.odd_suits(element, rounding) and short_lanes.pairs_share(self.values, self.blocks.codes)
+        return self.source == BFLOAT16 and is_quicker and suits
+
+    def _divided(self, divide: _Divide) -> Value:
+        values, element = self.values, self._element
+        if not self._encodes_in_pairs:
             return self._cast(divide(to_float32(values, self.source)), FLOAT32)
         assert isinstance(element, FloatFormat)
-        if not self.target.words and short_lanes.adder_beats_doubling(element, rounding):
-            return short_lanes.encode_each_half(values, divide, element)
-        quotients = short_lanes.to_odd(values, divide)
         if self.target.words:
             # With the signs read from the values, one instruction can both finish a magnitude and mask it.
-            quotients = (quotients & 0x7FFF) | (values & 0x8000)
-        return self._cast(quotients, BFLOAT16)
+            return self._cast((short_lanes.to_odd(values, divide) & 0x7FFF) | (values & 0x8000), BFLOAT16)
+        if short_lanes.adder_beats_doubling(element, self.rounding):
+            return short_lanes.encode_each_half(values, divide, element)
+        return self._cast(short_lanes.to_odd(values, divide), BFLOAT16)
 
     def _rescaled(self) -> Value:
         target, divisors, source = self.target, self._divisors, self.source
@@ -109,8 +113,10 @@ class _Encoding(NamedTuple):
             values = subnormals.flushed(values)
         is_outside = division.outside_shortcut(self.amax, divisors)
         values, divisors = rarely_each(is_outside, (rescaled.raw, divisors * units), (values.raw, divisors))
-        divide = partial(division.divide_by_shortcut, divisors=divisors)
-        return self._replace(values=values, source=source)._divided(divide)
+        in_range = self._replace(values=values, source=source)
+        is_short = target.words and in_range._encodes_in_pairs
+        divide = division.divide_short_values if is_short else division.divide_by_shortcut
+        return in_range._divided(partial(divide, divisors=divisors))
 
     def _times_units(self, units: Value, floats: Value) -> Value:
         plain = division.rescaled(floats, units)

@@ -77,7 +77,7 @@ class CudaSchedule(Schedule):
             # Such a group meets in shared memory, and so has a thread block to itself.
             return cut.thread_group
         # One warp that has to search exactly keeps the place of its whole thread block.
-        return 128 if isinstance(work, Quantize) and work.estimating else 256
+        return 64 if isinstance(work, Quantize) and work.estimating else 256
 
     def threads_within_block(self, steps: int) -> int:
         return min(WARP, next_power_of_two(steps))
@@ -100,7 +100,7 @@ class CudaSchedule(Schedule):
     def threads_for_row(self, steps: int) -> int:
         return next_power_of_two(steps) if steps <= WARP else min(round_up(steps, WARP), _LARGEST_GROUP)
 
-    def transposing(self, itemsize: int, result_bits: int) -> Transposing:
+    def transposing(self, work: Work, itemsize: int, result_bits: int) -> Transposing:
         """A thread block is 32 threads down and 8 across, so that its loads and stores fill whole cache lines."""
         step_rows, lanes = max(4 // itemsize, 1), min(32, 256 // result_bits)
         return Transposing(step_rows, lanes, patch_rows=64 * step_rows, patch_columns=8 * lanes)

@@ -48,7 +48,7 @@ class Input(NamedTuple):
         buffer, lane = buffer_for(self.name, self.type), self.stand_in.type
         if self.place in ("elements", "rows"):
             assert step
-            return step.load(buffer) if self.place == "elements" else step.load_per_row(buffer)
+            return step.never_empty.load(buffer) if self.place == "elements" else step.load_per_row(buffer)
         bits = memory.load_scalar(self.name, lane) if self.place == "memory" else memory.number(self.name, lane)
         return bits & ((1 << buffer.bits) - 1)
 
