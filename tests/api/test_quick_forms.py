@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+import narrowcast as nc
 from tests import oracle
 from tests.api.harness import matrix, only
 from tests.oracle.inputs import every_code
@@ -64,3 +65,10 @@ def test_every_bfloat16_rounds_stochastically(backend, format):
     """The offsets put a carry out of the index's low 16 bits, and then out of its low 32, in the middle of a step."""
     for offset in (2**16 - 16390, 2**32 - 16391):
         backend.check("encode", every_code("bf16"), format, rounding=oracle.Stochastic(9, offset))
+
+
+@only(*EACH_FORM)
+def test_zeros_over_a_divisor_that_underflows_to_zero(backend):
+    scheme = nc.Scheme(nc.FloatFormat(2, 4, specials="ieee", bias=114), (1, 16), "e4m3", two_level=True)
+    q = backend.call("quantize", np.zeros((1, 16), np.float32), scheme, tensor_scale=1e-18)
+    assert q.scales.view(np.uint8).tolist() == [[0x7E]]

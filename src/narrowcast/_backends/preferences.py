@@ -51,7 +51,7 @@ class Preferences(ABC):
     def fused_lanes(self, work: Fused, shape: Matrices) -> int:
         """For a user's function that reduces rows, or quantizes."""
 
-    def transposing(self, work: Work, itemsize: int, result_bits: int) -> Transposing:
+    def transposing(self, work: Work, shape: Matrices, itemsize: int, result_bits: int) -> Transposing:
         raise NotImplementedError("a back end that does not copy its arrays must say how to walk a transposed view")
 
     def rows_of_odd_blocks(self, lanes: int) -> int:

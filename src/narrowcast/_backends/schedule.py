@@ -144,7 +144,7 @@ class Schedule(Preferences):
         views = [view for name, view in arrays.views.items() if view.is_transposed and work.walks(name)]
         if not views or self.copies_arrays:
             return None
-        transposing = self.transposing(work, max(view.itemsize for view in views), result_bits)
+        transposing = self.transposing(work, arrays.shape, max(view.itemsize for view in views), result_bits)
         # Matrices that are presented as one still lie apart.
         heights = [view.shape[-2] for view in views if view.shape[-2] != arrays.shape.rows]
         if block.rows > 1:

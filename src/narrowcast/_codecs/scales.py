@@ -71,6 +71,9 @@ def _quotient(amax: Value, largest: Value, scheme: Scheme, tensor: Value | None)
         # Dividing is slow where a subnormal goes in or comes out. Any lesser maximum gets the least scale as well.
         amax = amax.maximum((divisor * least).raw)
     raised = (amax.bitcast(F32) / divisor).raw.maximum(F32.pattern(least))
+    if scheme.element.max < 1:
+        # The divisor may have underflowed, and machines differ in the NaN that they give for 0 / 0.
+        raised = raised.minimum(INFINITY)
     return cast(raised, FLOAT32, scheme.scale, overflow="saturate", never_nan=True)
 
 

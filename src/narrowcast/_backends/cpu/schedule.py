@@ -48,7 +48,7 @@ class CpuSchedule(Schedule):
         has_short_blocks = any(each.block.is_short_row for each in work.quantized)
         return max(4 * self._register_bytes, 128) if has_short_blocks else max(2 * self._register_bytes, 64)
 
-    def transposing(self, work: Work, itemsize: int, result_bits: int) -> Transposing:
+    def transposing(self, work: Work, shape: Matrices, itemsize: int, result_bits: int) -> Transposing:
         """Squares of 16 bytes a side transpose with the cheapest shuffles. A patch takes whole cache lines."""
         return Transposing(min(16 // itemsize, 8), lanes=32, patch_rows=256 // itemsize, patch_columns=128)
 

@@ -4,6 +4,7 @@ from narrowcast._backends.cuts import Cut, Transposing
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._backends.schedule import Schedule
 from narrowcast._kernels.blocks.quantize import Quantize
+from narrowcast._kernels.blocks.sources import ArraySource
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.elementwise.convert import Convert
 from narrowcast._kernels.elementwise.work import ElementwiseWork
@@ -100,10 +101,16 @@ class CudaSchedule(Schedule):
     def threads_for_row(self, steps: int) -> int:
         return next_power_of_two(steps) if steps <= WARP else min(round_up(steps, WARP), _LARGEST_GROUP)
 
-    def transposing(self, work: Work, itemsize: int, result_bits: int) -> Transposing:
-        """A thread block is 32 threads down and 8 across, so that its loads and stores fill whole cache lines."""
-        step_rows, lanes = max(4 // itemsize, 1), min(32, 256 // result_bits)
-        return Transposing(step_rows, lanes, patch_rows=64 * step_rows, patch_columns=8 * lanes)
+    def transposing(self, work: Work, shape: Matrices, itemsize: int, result_bits: int) -> Transposing:
+        """A thread block covers a patch, so that its loads and its stores fill whole cache lines."""
+        rows_in_word = max(4 // itemsize, 1)
+        if isinstance(work, Quantize) and work.back_to:
+            # The result is transposed too, so the threads go mostly down.
+            return Transposing(2 * rows_in_word, 16, patch_rows=128 * rows_in_word, patch_columns=64)
+        if result_bits == 8 and itemsize in (2, 4) and shape.size > _LARGEST_TINY_ARRAY and _is_light(work):
+            return Transposing(4 * rows_in_word, 16, patch_rows=64 * rows_in_word, patch_columns=128)
+        lanes = min(32, 256 // result_bits)
+        return Transposing(rows_in_word, lanes, patch_rows=64 * rows_in_word, patch_columns=8 * lanes)
 
     def partial_maxima(self, size: int) -> Cut | None:
         if size > _LARGEST_SMALL_ARRAY:
@@ -115,3 +122,11 @@ class CudaSchedule(Schedule):
     def unrolls(self, cut: Cut) -> bool:
         fits_registers = cut.turns * cut.step_rows * cut.lanes <= 128
         return cut.turns == 1 or (cut.thread_group > 1 and cut.turns <= 8 and fits_registers)
+
+
+def _is_light(work: Work) -> bool:
+    """Whether it does so little to a value that a thread has the registers to load 16 bytes of each column."""
+    if isinstance(work, Quantize):
+        is_plain = isinstance(work.source, ArraySource) and work.rule != "best" and not work.seed
+        return is_plain and work.scheme.scale == E8M0 and work.block.is_short_row
+    return isinstance(work, Convert) and not work.seed
