@@ -62,6 +62,9 @@ inline u32 v_cvt_off_f32_i4(int byte, u32 a) { return word((int(a >> 8 * byte & 
 inline u32 from_floats(Format format, bool saturate, float high, float low) {
     return encode(format, high, saturate) << (format.bits == 6 ? 8 : format.bits) | encode(format, low, saturate);
 }
+inline u32 from_four(Format format, float b, float a, float d, float c) {
+    return from_floats(format, true, d, c) << 16 | from_floats(format, true, b, a);
+}
 inline u32 from_halves(Format format, u32 a) { return from_floats(format, true, decode(f16, a >> 16), decode(f16, a)); }
 inline u32 to_halves(Format format, u32 a) {
     return from_floats(f16, false, decode(format, a >> (format.bits == 4 ? 4 : 8)), decode(format, a));
@@ -84,6 +87,14 @@ inline u32 pairwise(char operation, Format format, u32 a, u32 b) {
     const auto lane = [&](int shift) {
         const double left = decode(format, a >> shift), right = decode(format, b >> shift);
         return encode(format, operation == '+' ? left + right : left * right, false) << shift;
+    };
+    return lane(0) | lane(16);
+}
+
+inline u32 fused(Format format, u32 a, u32 b, u32 c) {
+    const auto lane = [&](int shift) {
+        const double product = double(decode(format, a >> shift)) * decode(format, b >> shift);
+        return encode(format, product + decode(format, c >> shift), false) << shift;
     };
     return lane(0) | lane(16);
 }

@@ -99,9 +99,11 @@ template <class T> NARROWCAST_INLINE T maximum(T a, T b) { return a < b ? b : a;
 #if defined(__CUDA_ARCH__) && defined(__CUDACC__)
 NARROWCAST_INLINE u32 leading_zeros(u32 word) { return __clz(word); }
 NARROWCAST_INLINE u64 leading_zeros(u64 word) { return __clzll(word); }
+NARROWCAST_INLINE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 #else
 NARROWCAST_INLINE u32 leading_zeros(u32 word) { return word ? __builtin_clz(word) : 32; }
 NARROWCAST_INLINE u64 leading_zeros(u64 word) { return word ? __builtin_clzll(word) : 64; }
+NARROWCAST_INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 #endif
 
 // Each nibble of the selector picks one of the eight bytes of `low` and `high`.
