@@ -20,8 +20,8 @@ WINDOWS = "x86_64-pc-windows-msvc-elf"
 def test_the_stack_is_probed_before_any_branch(name):
     """The call of the probe overwrites r11, which LLVM may be using by then."""
     processor = named_processor(WINDOWS, name)
-    x = np.ones(1, ml_dtypes.bfloat16)
-    kernels = lowered_kernels(CpuSchedule(processor), lambda: nc.fake_quantize(x, "nvfp4"))
+    x = np.empty(2**22, ml_dtypes.bfloat16)
+    kernels = lowered_kernels(CpuSchedule(processor), lambda: nc.fake_quantize(x, "nvfp4", rule="best"))
     texts = [assembly(LlvmPrinter(kernel, processor).module("kernel"), processor) for kernel in kernels]
     before_probes = [text.partition("__chkstk")[0] for text in texts if "__chkstk" in text]
     assert before_probes, "no kernel here needs a page of stack any more: choose a larger one"
