@@ -68,6 +68,32 @@ def test_the_first_call_of_a_process_may_be_compiled():
     assert run_script(script) == "[6.0, 2.0, -0.5]"
 
 
+def test_another_thread_may_import_while_torch_compiles():
+    script = """
+        import itertools, sys, threading
+        import narrowcast as nc
+        import torch
+
+        def keep_importing():
+            for count in itertools.count():
+                sys.modules[f"imported_{count % 3000}"] = sys
+                if count % 3000 == 2999:
+                    for index in range(3000):
+                        del sys.modules[f"imported_{index}"]
+
+        def compile_and_call():
+            torch.compiler.reset()
+            return torch.compile(lambda x: nc.round(x, "e2m1"), fullgraph=True, backend="eager")(torch.tensor([2.4]))
+
+        # Imports come first, since torch itself goes through sys.modules while it loads.
+        compile_and_call()
+        sys.setswitchinterval(1e-5)
+        threading.Thread(target=keep_importing, daemon=True).start()
+        print([compile_and_call().item() for _ in range(3)])
+    """
+    assert run_script(script) == "[2.0, 2.0, 2.0]"
+
+
 def test_compiled_code_follows_its_numbers_and_records():
     def work(x, format, scale, seed):
         return nc.round(x, format, scale=scale, rounding=nc.Stochastic(seed, 3))

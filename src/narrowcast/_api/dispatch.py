@@ -37,6 +37,10 @@ def is_compiling() -> bool:
     return test is not None and test()
 
 
+# torch reads this in place of the body, where its walk of `sys.modules` would fail if another thread imported.
+is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+
+
 class _Tests(dict[type, Callable[[Any], bool] | None]):
     """For each type of first argument, the test of whether torch must see the call. None if it never must."""
 
