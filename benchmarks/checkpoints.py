@@ -2,7 +2,7 @@
 
     python benchmarks/checkpoints.py [--folder SCRATCH] [--json FILE]
 
-It takes about five minutes and 11 GB of disk, and exits nonzero if a target is missed. Sources are in the page cache.
+It takes about ten minutes and 11 GB of disk, and exits nonzero if a target is missed. Sources are in the page cache.
 A conversion flushes its output to the disk, so the copy is followed by `sync`. compressed-tensors flushes nothing.
 """
 
@@ -198,7 +198,7 @@ def benchmark(folder):
     copy = measure([sys.executable, __file__, "--copy-in-python", folder / "many", output], output, 5)
     record("many", "a copy in Python", copy, ours=False)
     for target in ("nvfp4", "int8_channel --for vllm --set *.1*.mlp.*=fp8_channel"):
-        cost = measure(conversion(folder / "many", output, target), output, 1)
+        cost = measure(conversion(folder / "many", output, target), output, 3)
         copies = cost.seconds / copy.seconds
         record("many", target, cost, f"{copies:.1f} copies in Python", copies <= MOST_PYTHON_COPIES)
     subprocess.run(
