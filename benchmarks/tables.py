@@ -91,12 +91,12 @@ def _beside_the_fastest_peer(row):
     return _beside(row["seconds"], *recorded.fastest_peer(row))
 
 
-def _by_machine(heading, suite, titles, cell):
+def _by_machine(heading, suite, titles, cell, without=None):
     """A line for each row name in `titles`, and a column for each machine that timed any of them."""
     machines = {
         machine: title
         for machine, title in recorded.machines().items()
-        if any(recorded.find(suite, machine, name) for name in titles)
+        if machine != without and any(recorded.find(suite, machine, name) for name in titles)
     }
     lines = []
     for name, title in titles.items():
@@ -203,7 +203,7 @@ def views():
 
 def views_on_a_cpu():
     names = [row["name"] for row in recorded.rows("views") if row["machine"] != _gpu()]
-    return _by_machine("Share of the copy rate", "views", {name: name for name in names}, _share)
+    return _by_machine("Share of the copy rate", "views", {name: name for name in names}, _share, without=_gpu())
 
 
 def fused_kernels():
