@@ -65,7 +65,8 @@ MUTATIONS = {
         "_codecs/scales.py", "E4M3: (2, 6)}", "E4M3: (2, 5)}", "test_blocks.py::test_named_schemes"
     ),
 }
-_HOST_ONLY = "not (webgpu or cuda or torch or haswell or nehalem or portable or model)"
+# Haswell stays in: an AMD host never takes the way round subnormals by itself.
+_HOST_AND_HASWELL = "not (webgpu or cuda or torch or nehalem or portable or model)"
 
 
 def _suite(root, *selection):
@@ -84,7 +85,7 @@ def first_failure(mutation):
         path, broken = mutation.applied(root)
         whole = path.read_text()
         path.write_text(broken)
-        output = _suite(root, f"tests/api/{mutation.tests}", "-k", _HOST_ONLY).stdout
+        output = _suite(root, f"tests/api/{mutation.tests}", "-k", _HOST_AND_HASWELL).stdout
         failed = re.search(r"^FAILED (\S+)", output, re.MULTILINE)
         assert failed, f"no test noticed {mutation}:\n{output[-2000:]}"
         path.write_text(whole)
