@@ -14,6 +14,7 @@ from narrowcast._version import __version__ as __version__
 if TYPE_CHECKING:
     from narrowcast._api.blocks import dequantize, fake_quantize, quantize
     from narrowcast._api.elements import cast, codes_equal, decode, encode, pack, round, transcode, unpack
+    from narrowcast._api.linear import linear
     from narrowcast._api.quantized import Quantized
     from narrowcast._api.swizzle import swizzle_scales, unswizzle_scales
     from narrowcast._api.user_kernels import kernel
@@ -49,6 +50,7 @@ __all__ = [
     "get_scheme",
     "inspect",
     "kernel",
+    "linear",
     "load_file",
     "pack",
     "quantize",
@@ -64,6 +66,7 @@ __all__ = [
 _MODULES = {
     "_api.blocks": ("dequantize", "fake_quantize", "quantize"),
     "_api.elements": ("cast", "codes_equal", "decode", "encode", "pack", "round", "transcode", "unpack"),
+    "_api.linear": ("linear",),
     "_api.quantized": ("Quantized",),
     "_api.swizzle": ("swizzle_scales", "unswizzle_scales"),
     "_api.user_kernels": ("kernel",),

@@ -2,14 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cupy
 import numpy as np
 
 from narrowcast._arrays import numpy
-from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape, Strip
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
@@ -65,6 +65,13 @@ class CupyLibrary(Library):
 
     def permute(self, array: Array, axes: Shape) -> Array:
         return array.transpose(axes)
+
+    def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> None:
+        with self._current():
+            for rows, values in strips:
+                out[:, rows] = x @ values.T
+            if bias is not None:
+                out += bias
 
     def read(self, array: Array, start: int, size: int) -> bytes:
         with self._current():

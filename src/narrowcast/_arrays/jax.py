@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowcast._arrays import numpy
-from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library, Shape, Strip
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
@@ -67,6 +67,7 @@ class DeviceLibrary(Library):
     """Works on the buffers themselves. JAX shows no stream, so this waits for each array and each launch."""
 
     name = "JAX"
+    has_slices = False
 
     def __init__(self, jax_device: Any, device: Device) -> None:
         self._jax_device, self.device = jax_device, device
@@ -95,6 +96,12 @@ class DeviceLibrary(Library):
 
     def permute(self, array: Array, axes: Shape) -> Array:
         return array.transpose(axes)
+
+    def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> Array:
+        with jax.ensure_compile_time_eval():
+            # By default JAX would round float32 operands to 11 bits.
+            sums = jnp.hstack([jnp.matmul(x, values.T, precision="highest") for _, values in strips])
+            return sums if bias is None else sums + bias
 
     def read(self, array: Array, start: int, size: int) -> bytes:
         first, skipped = divmod(start, array.itemsize)

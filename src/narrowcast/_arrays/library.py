@@ -1,8 +1,8 @@
 """What the calls need of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,13 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 QuickClaim: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], bool]
 """Takes arrays to write, and a call's inputs, of which some may not be arrays. See `Library.quick_claim`."""
+
+
+class Strip(NamedTuple):
+    """Some rows of a weight, decoded."""
+
+    rows: slice
+    values: Array
 
 
 def decline(outs: Sequence[Any], inputs: Sequence[Any]) -> bool:
@@ -27,6 +34,8 @@ class Library(ABC):
     device: Device = HOST
     converts_results = False
     """Whether `deliver` has anything to do."""
+    has_slices = True
+    """Whether a slice of an array is a view, through which it can be written."""
 
     def __repr__(self) -> str:
         return f"{self.name} array on {self.device}"
@@ -65,6 +74,14 @@ class Library(ABC):
 
     @abstractmethod
     def permute(self, array: Array, axes: Shape) -> Array: ...
+
+    def multiplies_quickly(self, dtype: Any) -> bool:
+        """Whether `multiply` is at its quickest in this dtype, and that has float32's range. It always takes float32."""
+        return False
+
+    @abstractmethod
+    def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> Array | None:
+        """Fill the matrix `out` with `x @ weight.T + bias`. Without `has_slices`, return a new matrix instead."""
 
     @abstractmethod
     def read(self, array: Array, start: int, size: int) -> bytes:

@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from narrowcast._arrays.library import Adopted, Array, Library, QuickClaim, Shape
+from narrowcast._arrays.library import Adopted, Array, Library, QuickClaim, Shape, Strip
 from narrowcast._spec.dtypes import dtype_name, numpy_dtype
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -36,6 +36,13 @@ class NumpyLibrary(Library):
 
     def permute(self, array: Array, axes: Shape) -> Array:
         return array.transpose(axes)
+
+    def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> None:
+        with np.errstate(all="ignore"):
+            for rows, values in strips:
+                np.matmul(x, values.T, out=out[:, rows])
+            if bias is not None:
+                out += bias
 
     def read(self, array: Array, start: int, size: int) -> bytes:
         return ctypes.string_at(self.address(array) + start, size)

@@ -5,13 +5,13 @@ import functools
 import math
 import mmap
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from narrowcast._arrays.library import Adopted, Adopter, Array, Library, QuickClaim, Shape, decline
+from narrowcast._arrays.library import Adopted, Adopter, Array, Library, QuickClaim, Shape, Strip, decline
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
@@ -56,6 +56,15 @@ class TorchLibrary(Library):
 
     def permute(self, array: Array, axes: Shape) -> Array:
         return array.permute(axes)
+
+    def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> None:
+        # Autocast leaves alone a call that is given `out`.
+        with torch.no_grad():
+            for rows, values in strips:
+                if bias is None:
+                    torch.mm(x, values.T, out=out[:, rows])
+                else:
+                    torch.addmm(bias[rows], x, values.T, out=out[:, rows])
 
     def read(self, array: Array, start: int, size: int) -> bytes:
         flat = array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
@@ -115,6 +124,9 @@ class TorchLibrary(Library):
 
 
 class HostLibrary(TorchLibrary):
+    def multiplies_quickly(self, dtype: Any) -> bool:
+        return dtype is torch.bfloat16 and bool(torch.cpu._is_avx512_bf16_supported())
+
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         allocate = functools.partial(_guards._empty_strided_cpu, *_sizes_and_strides(shape), dtype)
         if hasattr(mmap, "MADV_HUGEPAGE") and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES:
@@ -127,6 +139,9 @@ class CudaLibrary(TorchLibrary):
         super().__init__(torch_device)
         # What torch's own generated kernels call. `torch.cuda.current_stream` costs as much as a launch.
         self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.device.ordinal)  # type: ignore[method-assign]
+
+    def multiplies_quickly(self, dtype: Any) -> bool:
+        return dtype is torch.bfloat16 and torch.cuda.get_device_capability(self._torch_device) >= (8, 0)
 
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         on_current_device = functools.partial(_guards._empty_strided_cuda, *_sizes_and_strides(shape), dtype)

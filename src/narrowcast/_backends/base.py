@@ -9,7 +9,9 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._backends.schedule import Schedule
+from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
+from narrowcast._kernels.linear.product import Product, Sizes
 from narrowcast._kernels.tiling import Tiling
 from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.pipeline import lower_kernel
@@ -71,3 +73,14 @@ class Backend(ABC, Generic[Program]):
     @abstractmethod
     def prepare(self, launch: Launch, memory: Memory) -> Run:
         """Do all that can be done before the arrays are known. The launch has at least one item."""
+
+    def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
+        """Whether `prepare_product` is the quicker way. The other is the array library's product, on decoded strips.
+
+        `library_is_quick` says that this works in the dtype of x, at the speed of the machine's matrix instructions.
+        """
+        raise BackendError("linear runs on the back ends 'cpu' and 'cuda': leave backend out")
+
+    def prepare_product(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
+        """As `prepare`, for a product that it fuses. No size is zero."""
+        raise NotImplementedError

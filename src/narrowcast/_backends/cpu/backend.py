@@ -14,6 +14,7 @@ from narrowcast._backends.cpu.schedule import CpuSchedule
 from narrowcast._backends.cpu.target import Processor
 from narrowcast._backends.cpu.threads import JOB_FIELDS, Pool
 from narrowcast._ir.memory import Kernel
+from narrowcast._kernels.linear.product import Product
 from narrowcast._kernels.work import Launch
 from narrowcast._spec.numbers import ceiling_divide
 
@@ -44,6 +45,9 @@ class CpuBackend(Backend[int]):
         _pool()
         name = f"{kernel.name}_{next(self._serial)}"
         return self._compiler.addresses(self.source(kernel._replace(name=name)), [name])[0]
+
+    def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
+        return False
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
         # These are local names because a small call would notice each attribute lookup.

@@ -16,6 +16,7 @@ from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
+from narrowcast._kernels.linear.product import Product
 from narrowcast._kernels.work import Launch
 from narrowcast._spec.numbers import ceiling_divide
 
@@ -80,6 +81,9 @@ class CudaBackend(Backend[int]):
         with self._current():
             module = _query("cuModuleLoadData", _Pointer, image)
             return int(_query("cuModuleGetFunction", _Pointer, _Pointer(module), kernel.name.encode()))
+
+    def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
+        return False
 
     def prepare(self, launch: Launch, memory: Memory) -> Run:
         work, tiling, items, geometry = launch.work, launch.tiling, launch.items, as_words(launch.geometry)
