@@ -20,6 +20,8 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
+from narrowcast._api.quantized import unchecked_quantized
+from narrowcast._spec.schemes import AsymmetricScheme
 from tests import oracle
 from tests.api.layouts import Strided
 from tests.backends.cuda_model import modelled_cuda
@@ -108,7 +110,10 @@ class Backend:
         if isinstance(argument, oracle.Stochastic):
             return nc.Stochastic(argument.seed, argument.offset)
         if isinstance(argument, oracle.Quantized):
-            data, scales, scheme, shape, tensor_scale, swizzled = map(self.translate, argument)
+            data, scales, scheme, shape, tensor_scale, swizzled, zero_points = map(self.translate, argument)
+            if zero_points is not None:
+                arrays = {"data": data, "scales": scales, "zero_points": zero_points}
+                return unchecked_quantized(scheme, shape, arrays, swizzled)
             return nc.Quantized(data, scales, scheme=scheme, shape=shape, tensor_scale=tensor_scale, swizzled=swizzled)
         return record(argument)
 
@@ -129,7 +134,7 @@ class Backend:
 
         def dirty(result):
             if isinstance(result, oracle.Quantized):
-                data, scales, scheme, shape, tensor_scale, swizzled = map(dirty, result)
+                data, scales, scheme, shape, tensor_scale, swizzled, _ = map(dirty, result)
                 fields = {"scheme": record(scheme), "shape": shape, "swizzled": swizzled}
                 return nc.Quantized(data, scales, tensor_scale=tensor_scale, **fields)
             if type(result) is tuple:
@@ -369,10 +374,43 @@ def matrix(*, on=BACKENDS, cover=(), where=None, thin=1, **axes):
     return pytest.mark.parametrize(("backend", *axes), parameters, indirect=["backend"])
 
 
+def covering(counts, **axes):
+    """Run a test on `counts[name]` cases on each back end, where the product of `axes` is far too large to sample.
+
+    Each axis gives all its values before it repeats one, and so do the first two together, as pairs.
+    NARROWCAST_TEST_ALL=1 runs every such pair everywhere.
+    """
+    parameters = []
+    for name, count in counts.items():
+        shuffler = random.Random(name + repr(axes))
+        usable = [
+            [value for value in values if axis != "dtype" or BACKENDS[name].holds(value)]
+            for axis, values in axes.items()
+        ]
+        first, second, *others = (shuffler.sample(values, len(values)) for values in usable)
+        if os.environ.get("NARROWCAST_TEST_ALL") == "1":
+            count = max(count, len(first) * len(second))
+        cycles = [_shuffled_cycle(values, shuffler) for values in others]
+        for number in range(count):
+            # Once the two axes would fall into step, the second slips by one.
+            slip = number // math.lcm(len(first), len(second))
+            case = first[number % len(first)], second[(number + slip) % len(second)], *map(next, cycles)
+            label = "-".join(str(value).replace(" ", "") for value in case)
+            parameters.append(pytest.param(name, *case, id=f"{name}-{label}"))
+    return pytest.mark.parametrize(("backend", *axes), parameters, indirect=["backend"])
+
+
+def _shuffled_cycle(values, shuffler):
+    while True:
+        yield from shuffler.sample(values, len(values))
+
+
 def record(argument):
     """The library's record for one of the oracle's. Anything else is returned as it is."""
     if isinstance(argument, oracle.Scheme):
         element, scale = record(argument.element), record(argument.scale)
+        if argument.zero_point:
+            return AsymmetricScheme(element, argument.block, scale, zero_point=record(argument.zero_point))
         return nc.Scheme(element, argument.block, scale, two_level=argument.two_level)
     if not isinstance(argument, oracle.Format):
         return argument

@@ -24,6 +24,7 @@ from tests.oracle.elements import OutOfRange, cast, codes_equal, decode, encode,
 from tests.oracle.formats import ALIASES, FORMATS, NARROW, WIDE, Format, float_format, get_format, int_format, values
 from tests.oracle.kernels import evaluate
 from tests.oracle.packing import pack, unpack
+from tests.oracle.products import Product, assert_close, linear
 from tests.oracle.rounding import ROUNDINGS, Stochastic, random_bits
 
 __all__ = [
@@ -35,9 +36,11 @@ __all__ = [
     "WIDE",
     "Format",
     "OutOfRange",
+    "Product",
     "Quantized",
     "Scheme",
     "Stochastic",
+    "assert_close",
     "assert_same",
     "cast",
     "codes_equal",
@@ -50,6 +53,7 @@ __all__ = [
     "get_format",
     "get_scheme",
     "int_format",
+    "linear",
     "out_of_range",
     "pack",
     "quantize",

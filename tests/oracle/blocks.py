@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.oracle.elements import encode, scaled_and_saturated
+from tests.oracle.elements import cast, encode, scaled_and_saturated
 from tests.oracle.formats import FORMATS, Format, get_format, int_format, store, values
 from tests.oracle.packing import pack, unpack
 from tests.oracle.rounding import round_values
@@ -18,14 +18,18 @@ class Scheme:
     block: tuple | None
     scale: Format
     two_level: bool = False
+    zero_point: Format | None = None
+    """A wide format. A scheme that has one can only be decoded."""
 
     def __post_init__(self):
         object.__setattr__(self, "element", get_format(self.element))
         object.__setattr__(self, "scale", get_format(self.scale))
+        object.__setattr__(self, "zero_point", self.zero_point and get_format(self.zero_point))
 
     def __str__(self):
         block = "whole" if self.block is None else "x".join(str(side).replace("-1", "all") for side in self.block)
-        return f"{self.element}.{block}.{self.scale}{'.two_level' * self.two_level}"
+        zero_point = f".minus_{self.zero_point}" if self.zero_point else ""
+        return f"{self.element}.{block}.{self.scale}{'.two_level' * self.two_level}{zero_point}"
 
     @property
     def rules(self):
@@ -42,6 +46,7 @@ class Quantized(NamedTuple):
     shape: tuple
     tensor_scale: np.ndarray | None = None
     swizzled: bool = False
+    zero_points: np.ndarray | None = None
 
 
 SCHEMES = {
@@ -193,6 +198,10 @@ def dequantize(q, *, dtype="float32"):
     if scheme.two_level:
         scales = np.asarray(scales * np.float32(q.tensor_scale))
     stored = scheme.element.table[unpack(q.data, scheme.element.bits, count=q.shape[-1])]
+    if scheme.zero_point:
+        # These products do not saturate.
+        zero_points = tiling.spread(values(q.zero_points).astype(np.float32))
+        return cast((stored.astype(np.float32) - zero_points) * tiling.spread(scales), dtype)
     return scaled_and_saturated(stored, tiling.spread(scales), get_format(dtype))
 
 
