@@ -1,7 +1,6 @@
 """Time narrowcast beside the copy rate and its peers. It exits with 1 if a row fails or misses its target."""
 
 import argparse
-import json
 import re
 import sys
 import time
@@ -14,6 +13,7 @@ import torch
 import narrowcast as nc
 from benchmarks.provenance import provenance
 from benchmarks.published import is_published
+from benchmarks.recorded import write
 from benchmarks.rows import figure, is_missed, target
 from benchmarks.suites import SUITES
 from benchmarks.timing import Bench
@@ -28,12 +28,6 @@ def describe(row):
         notes.append(f"{row['seconds'] * 1e6:.3g} us beside {row['peer_seconds'] * 1e6:.3g} us")
     verdict = "MISSED" if is_missed(row) else ""
     return f"{row['name']:<64} {value:>7} {target(row):<9} {verdict:<6} {', '.join(notes)}".rstrip()
-
-
-def write(path, run, rows):
-    """JSON with a row on each line, so that a diff of two runs can be read."""
-    lines = ",\n".join(map(json.dumps, rows))
-    path.write_text(f'{{"run": {json.dumps(run, indent=1)},\n"rows": [\n{lines}\n]}}\n')
 
 
 def parse():

@@ -21,7 +21,7 @@ _PACKAGES = (
     "compressed-tensors",
     "comfy-kitchen",
 )
-_SETTINGS = ("MALLOC_", "GLIBC_TUNABLES", "NARROWCAST_", "OMP_")
+_SETTINGS = ("MALLOC_", "GLIBC_TUNABLES", "NARROWCAST_", "OMP_", "OPENBLAS_")
 
 
 def _read(path):
@@ -35,9 +35,9 @@ def _processor():
     return {"architecture": platform.machine(), "logical cores": os.cpu_count(), **named}
 
 
-def _versions():
+def _versions(packages):
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda, "libc": " ".join(platform.libc_ver())}
-    for package in _PACKAGES:
+    for package in packages:
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
@@ -45,7 +45,7 @@ def _versions():
     return versions
 
 
-def provenance(commit):
+def provenance(commit, packages=_PACKAGES):
     describe = ["git", "describe", "--always", "--dirty"]
     return {
         "commit": commit or subprocess.check_output(describe, cwd=Path(__file__).parent, text=True).strip(),
@@ -55,5 +55,5 @@ def provenance(commit):
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "huge pages": _read("/sys/kernel/mm/transparent_hugepage/enabled"),
         "environment": {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)},
-        "versions": _versions(),
+        "versions": _versions(packages),
     }

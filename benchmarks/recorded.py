@@ -12,6 +12,12 @@ def read(name):
     return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
 
 
+def write(path, run, rows):
+    """JSON with a row on each line, so that a diff of two runs can be read."""
+    lines = ",\n".join(map(json.dumps, rows))
+    path.write_text(f'{{"run": {json.dumps(run, indent=1)},\n"rows": [\n{lines}\n]}}\n')
+
+
 @cache
 def _files():
     """What `python -m benchmarks --json` wrote on the main machine. Its run may be split over several files."""

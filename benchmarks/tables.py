@@ -4,9 +4,7 @@ import re
 import statistics
 
 from benchmarks import recorded
-
-LOSS = 0.95
-"""A speed under this share of a peer's is shown in bold. Closer than that is noise."""
+from benchmarks.markdown import LOSS, duration, grid, number, table
 
 _AWKWARD_JOBS = re.compile(r"(half the columns|transposed|swizzled), large$")
 _FORMATS = {
@@ -61,33 +59,15 @@ _CHECKPOINT_JOBS = {
 }
 
 
-def _markdown(headings, rows):
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _number(value):
-    """Two significant digits, or every digit before the point."""
-    if value >= 9.95:
-        return f"{value:.0f}"
-    return f"{value:.1f}" if value >= 0.995 else f"{value:#.2g}"
-
-
-def _duration(seconds):
-    if seconds < 1e-4:
-        return f"{_number(seconds * 1e6)} µs"
-    return f"{_number(seconds * 1e3)} ms"
-
-
 def _beside(seconds, peer, peer_seconds):
     speed = peer_seconds / seconds
-    text = f"{_duration(seconds)}, {_number(speed)}x {peer}"
+    text = f"{duration(seconds)}, {number(speed)}x {peer}"
     return f"**{text}**" if speed < LOSS else text
 
 
 def _beside_the_fastest_peer(row):
     if not row["peers"]:
-        return _duration(row["seconds"])
+        return duration(row["seconds"])
     return _beside(row["seconds"], *recorded.fastest_peer(row))
 
 
@@ -102,7 +82,7 @@ def _by_machine(heading, suite, titles, cell, without=None):
     for name, title in titles.items():
         rows = [recorded.find(suite, machine, name) for machine in machines]
         lines.append([title, *(cell(row) if row else "not timed" for row in rows)])
-    return _markdown([heading, *machines.values()], lines)
+    return table([heading, *machines.values()], lines)
 
 
 def _job_names():
@@ -147,11 +127,11 @@ def small_tensors():
 
 def cuda_graphs():
     lines = [
-        [row["name"].removeprefix("in a graph: "), _duration(row["ordinary_seconds"]), _duration(row["seconds"])]
+        [row["name"].removeprefix("in a graph: "), duration(row["ordinary_seconds"]), duration(row["seconds"])]
         for row in recorded.rows("small")
         if row["name"].startswith("in a graph: ")
     ]
-    return _markdown(["Job", "Called from Python", "Replayed in a CUDA graph"], lines)
+    return table(["Job", "Called from Python", "Replayed in a CUDA graph"], lines)
 
 
 def _copy_rate(machine):
@@ -172,7 +152,7 @@ def copy_shares():
 
     lines = [["the copy rate", *(f"{_copy_rate(machine) / 1e9:.0f} GB/s" for machine in machines)]]
     lines += [[title, *(cell(machine, names) for machine in machines)] for title, names in jobs.items()]
-    return _markdown(["Job", *machines.values()], lines)
+    return table(["Job", *machines.values()], lines)
 
 
 def _share(row):
@@ -188,17 +168,10 @@ def _gpu():
     return next(iter(recorded.machines()))
 
 
-def _grid(heading, cells):
-    """`cells` has a text for each pair of a line's title and a column's. A pair that is absent stays empty."""
-    titles, columns = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
-    lines = [[title, *(cells.get((title, column), "") for column in columns)] for title in titles]
-    return _markdown([heading, *columns], lines)
-
-
 def views():
     """A row's name is a job, a comma, and what is special about its input or result."""
     cells = {tuple(name.split(", ")): _share(recorded.find("views", _gpu(), name)) for name in _names("views")}
-    return _grid(f"Share of the copy rate, {_gpu()}", cells)
+    return grid(f"Share of the copy rate, {_gpu()}", cells)
 
 
 def views_on_a_cpu():
@@ -219,7 +192,7 @@ def within_the_cache():
                 match = re.fullmatch("limit: (.*?),? within the cache", row["name"])
                 if match and row["machine"] == machine:
                     cells[match[1], title] = f"{_share(recorded.find(suite, machine, match[1]))} / {_share(row)}"
-    return _grid("Large / within the cache", cells)
+    return grid("Large / within the cache", cells)
 
 
 def _activations():
@@ -229,7 +202,7 @@ def _activations():
 
 
 def _microseconds_beside_the_peer(row):
-    return f"{_number(row['seconds'] * 1e6)} / {_number(row['peer_seconds'] * 1e6)}"
+    return f"{number(row['seconds'] * 1e6)} / {number(row['peer_seconds'] * 1e6)}"
 
 
 def _fused_activations(clock):
@@ -240,7 +213,7 @@ def _fused_activations(clock):
             cells[job, "1 row" if count == "1" else f"{count} rows"] = (
                 f"**{text}**" if 1 / row["value"] < LOSS else text
             )
-    return _grid(f"µs {clock}: narrowcast / compiled torch", cells)
+    return grid(f"µs {clock}: narrowcast / compiled torch", cells)
 
 
 def activations_in_a_graph():
@@ -258,7 +231,7 @@ def small_quantize():
             title = job.removeprefix("quantize ").removesuffix(", into out")
             column = f"{clock}, into `out`" if job.endswith("into out") else clock
             cells[title, column] = _microseconds_beside_the_peer(row)
-    return _grid("µs for 64 x 4096: `quantize` / torch's FP8 cast", cells)
+    return grid("µs for 64 x 4096: `quantize` / torch's FP8 cast", cells)
 
 
 def small_swizzled():
@@ -267,7 +240,7 @@ def small_swizzled():
         for row, clock, job, _ in _activations()
         if job.endswith("comfy-kitchen")
     }
-    return _grid("µs for 64 x 4096: narrowcast / comfy-kitchen", cells)
+    return grid("µs for 64 x 4096: narrowcast / comfy-kitchen", cells)
 
 
 def h200():
@@ -275,15 +248,15 @@ def h200():
     file = recorded.read("h200")
     rows = [row for row in file["rows"] if not row["name"].startswith("limit: ")]
     lines = [["the copy rate", f"{rows[0]['copy'] / 1e9:.0f} GB/s"], *([row["name"], _share(row)] for row in rows)]
-    return _markdown([f"Share of the copy rate, at commit {file['run']['commit']}", rows[0]["machine"]], lines)
+    return table([f"Share of the copy rate, at commit {file['run']['commit']}", rows[0]["machine"]], lines)
 
 
 def options():
-    return _by_machine("Change", "cliffs", _OPTIONS, lambda row: _number(row["seconds"] / row["ordinary_seconds"]))
+    return _by_machine("Change", "cliffs", _OPTIONS, lambda row: number(row["seconds"] / row["ordinary_seconds"]))
 
 
 def first_calls():
-    return _by_machine("In a new process", "overheads", _FIRST_CALLS, lambda row: _duration(row["value"]))
+    return _by_machine("In a new process", "overheads", _FIRST_CALLS, lambda row: duration(row["value"]))
 
 
 def temporary_memory():
@@ -296,7 +269,7 @@ def headers():
         [row["name"], f"{row['vec_t'] / row['copy']:.0%}", f"{row['cuda_fp8.h'] / row['copy']:.0%}"]
         for row in recorded.read("headers")
     ]
-    return _markdown(["Cast", "narrowcast's `vec_t`", "`cuda_fp8.h`"], lines)
+    return table(["Cast", "narrowcast's `vec_t`", "`cuda_fp8.h`"], lines)
 
 
 def checkpoints():
@@ -305,7 +278,7 @@ def checkpoints():
         for index, row in enumerate(row for row in rows if row["source"] == source):
             job = _CHECKPOINT_JOBS.get(row["work"], f"`--to {row['work']}`")
             lines.append([title if index == 0 else "", job, f"{row['seconds']:.1f}", f"{row['peak_mb']:.0f}"])
-    return _markdown(["Source", "Job", "Seconds", "Peak memory, MB"], lines)
+    return table(["Source", "Job", "Seconds", "Peak memory, MB"], lines)
 
 
 def hardware():
@@ -317,13 +290,13 @@ def hardware():
         ["Software", ", ".join(f"{name} {version}" for name, version in versions.items() if version)],
         ["narrowcast", f"commit {recorded.provenance('commit')}, on {recorded.provenance('date')}"],
     ]
-    return _markdown(["", "As the machine reports it"], lines)
+    return table(["", "As the machine reports it"], lines)
 
 
 def headline_arrays():
     def cell(row):
         peer, peer_seconds = recorded.fastest_peer(row)
-        return f"{_number(peer_seconds / row['seconds'])}x {peer}"
+        return f"{number(peer_seconds / row['seconds'])}x {peer}"
 
     jobs = ("bf16 to e4m3", "quantize mxfp8", "quantize nvfp4", "dequantize nvfp4")
     return _by_machine("Large arrays, beside the fastest peer", "peers", {f"{job}, large": job for job in jobs}, cell)

@@ -1,0 +1,1 @@
+"""The benchmarks of `nc.linear`: python -m benchmarks.products --help"""
