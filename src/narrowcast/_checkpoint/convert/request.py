@@ -15,6 +15,7 @@ from narrowcast._checkpoint.convert.encodings import (
     parse_encoding,
     with_block,
 )
+from narrowcast._checkpoint.disk.user_input import checked_globs
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, dynamic_activations
 from narrowcast._checkpoint.layouts.base import WritableLayout
 from narrowcast._checkpoint.layouts.table import WRITABLE
@@ -101,8 +102,8 @@ def parse_request(
         tuple(dict.fromkeys(encodings)),
         None if layout is None else one_of("layout", layout, tuple(WRITABLE)),
         rule,
-        _globs("skip", skip),
-        _globs("only", only),
+        checked_globs("skip", skip),
+        checked_globs("only", only),
         _overrides(overrides, runtime_record),
         runtime_record,
         None if activations is None else one_of("activations", activations, ("none", "dynamic")),
@@ -142,13 +143,6 @@ def _with_block(encoding: Encoding, block: tuple[int, int] | None) -> Encoding:
 
 def _no_scales(option: str, format: Encoding) -> ValueError:
     return ValueError(f"{option} applies only to a scheme, and {encoding_name(format)} is a format with no scales")
-
-
-def _globs(name: str, globs: str | Iterable[str]) -> tuple[str, ...]:
-    result = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
-    if not all(isinstance(glob, str) for glob in result):
-        raise TypeError(f"{name} must be a glob or a list of globs, not {globs!r}")
-    return result
 
 
 def _overrides(overrides: Any, runtime: Runtime | None) -> tuple[tuple[str, Override], ...]:
