@@ -7,6 +7,7 @@ from narrowcast._api import trees
 from narrowcast._api.quantized import Quantized
 from narrowcast._spec.parts import parts_of
 from narrowcast._torch import kernel_operators as kernel_operators
+from narrowcast._torch import linear_operators as linear_operators
 from narrowcast._torch import operators as operators
 
 

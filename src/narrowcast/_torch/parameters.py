@@ -10,7 +10,7 @@ from narrowcast._api.arguments import ArrayLike
 from narrowcast._api.quantized import Quantized, arrays_of, checked_shape, unchecked_quantized
 from narrowcast._api.scalars import SCALE_RANGES
 from narrowcast._spec.formats import FormatLike, get_format
-from narrowcast._spec.parts import parts_of
+from narrowcast._spec.parts import check_swizzled, parts_of
 from narrowcast._spec.rounding import Rounding, Stochastic
 from narrowcast._spec.schemes import SCHEMES, Scheme, get_scheme
 from narrowcast._spec.serialization import read_format, read_scheme, spell_format, spell_scheme
@@ -31,6 +31,12 @@ class ParameterType(NamedTuple):
     """From the call's argument to the operator's. `torch.compile` reads it."""
     lift: Callable[..., Any]
     """And back."""
+
+
+def detached(value: Any) -> Any:
+    if type(value) is list:
+        return [detached(item) for item in value]
+    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
 
 
 def _plain(type: str) -> ParameterType:
@@ -86,6 +92,16 @@ def _lift_quantized(parts: list[Any], scheme_text: str, shape: list[int]) -> Qua
     return unchecked_quantized(scheme, checked_shape(shape), arrays)
 
 
+def lower_weight(q: Quantized) -> tuple[Any, ...]:
+    """The arguments of `WEIGHT`."""
+    return *detached(list(_lower_quantized(q))), q.swizzled
+
+
+def lift_weight(parts: list[Any], scheme: str, shape: list[int], swizzled: bool) -> Quantized:
+    q = _lift_quantized(parts, scheme, shape)
+    return unchecked_quantized(q.scheme, q.shape, arrays_of(q), check_swizzled(q.scheme, swizzled))
+
+
 def _lower_named_parts(q: Quantized) -> tuple[Any, ...]:
     return q.data, q.scales, spell_scheme(q.scheme), q.shape, q.tensor_scale
 
@@ -128,3 +144,6 @@ QUANTIZED_BY_NAMED_PARTS = ParameterType(
     _lift_named_parts,
 )
 """How the operator `dequantize` takes a Quantized. Saved programs hold its schema, so it can gain no other part."""
+
+WEIGHT = "Tensor[] parts, str scheme, SymInt[] shape, bool swizzled"
+"""How the operators of `linear` take a Quantized."""

@@ -8,10 +8,12 @@ import torch
 from narrowcast._api.quantize_plans import oriented
 from narrowcast._api.quantized import Quantized, arrays_of, unchecked_quantized
 from narrowcast._api.quantized_results import check_quantized_fit
+from narrowcast._api.results import check_fit
 from narrowcast._arrays.library import Shape
-from narrowcast._arrays.torch import OUT_WITH_GRADIENT
+from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
+from narrowcast._torch.watching import PLAIN, is_transformed, is_transformed_or_forward
 
 
 class QuantizedType(NamedTuple):
@@ -47,3 +49,19 @@ def checked_out(out: Any, type: QuantizedType | None, device: Any) -> list[Any]:
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(OUT_WITH_GRADIENT)
     return tensors
+
+
+def can_fill_in_place(tensors: list[Any]) -> bool:
+    """Transforms, TorchScript and tensor subclasses know what to do with `copy_`, but not with an operator of ours."""
+    if is_transformed_or_forward() or torch.jit.is_tracing():
+        return False
+    return torch.compiler.is_compiling() or all(type(tensor) in PLAIN for tensor in tensors)
+
+
+def copy_into(results: list[Any], outs: list[Any]) -> None:
+    for result, out in zip(results, outs, strict=True):
+        check_fit(out, tuple(result.shape), result.dtype)
+        if not torch.compiler.is_dynamo_compiling() and type(out) in PLAIN and not is_transformed():
+            check_storage_size(out, out.untyped_storage())
+    for result, out in zip(results, outs, strict=True):
+        out.copy_(result)

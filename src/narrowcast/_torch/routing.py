@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from narrowcast._api.quantized import Quantized, arrays_of, check_parts, checked_shape, part_types
-from narrowcast._api.results import check_fit
-from narrowcast._arrays.torch import OUT_WITH_GRADIENT, check_storage_size
+from narrowcast._arrays.torch import OUT_WITH_GRADIENT
 from narrowcast._spec.parts import check_swizzled
 from narrowcast._spec.schemes import Scheme
 from narrowcast._torch.gradients import StraightThrough
@@ -14,10 +13,11 @@ from narrowcast._torch.graph_breaks import with_eager_errors
 from narrowcast._torch.kernel_operators import register_kernel as register_kernel
 from narrowcast._torch.kernel_routing import define_kernel as define_kernel
 from narrowcast._torch.kernel_routing import route_kernel as route_kernel
+from narrowcast._torch.linear import route_linear as route_linear
 from narrowcast._torch.operators import DEQUANTIZE_ANY_PARTS, OPERATORS, Operator
-from narrowcast._torch.parameters import NAMED_PARTS, find_scheme
-from narrowcast._torch.results import checked_out
-from narrowcast._torch.watching import PLAIN, check_traced, is_traced, is_transformed, is_transformed_or_forward
+from narrowcast._torch.parameters import NAMED_PARTS, detached, find_scheme
+from narrowcast._torch.results import can_fill_in_place, checked_out, copy_into
+from narrowcast._torch.watching import PLAIN, check_traced, is_traced, is_transformed_or_forward
 from narrowcast._torch.watching import watcher as watcher
 
 
@@ -55,41 +55,19 @@ def _through_operator(operator: Operator, first: Any, arguments: tuple[Any, ...]
     result_type = operator.result_type(first, given)
     tensor = first.data if operator.takes_quantized else first
     outs = [] if out is None else checked_out(out, result_type, tensor.device)
-    if outs and _can_fill_in_place([tensor, *outs]):
-        operator.into(outs, *map(_detached, lowered))
+    if outs and can_fill_in_place([tensor, *outs]):
+        operator.into(outs, *map(detached, lowered))
         return out
     if not operator.passes_gradient:
-        result = operator.overload(*map(_detached, lowered))
+        result = operator.overload(*map(detached, lowered))
     elif not torch.compiler.is_dynamo_compiling() and is_transformed_or_forward():
         result = StraightThrough.apply(operator.overload, *lowered)
     else:
         result = operator.overload(*lowered)
     if out is None:
         return result if result_type is None else result_type.holding(result)
-    _copy([result] if result_type is None else result, outs)
+    copy_into([result] if result_type is None else result, outs)
     return out
-
-
-def _can_fill_in_place(tensors: list[Any]) -> bool:
-    """Transforms, TorchScript and tensor subclasses know what to do with `copy_`, but not with an operator of ours."""
-    if is_transformed_or_forward() or torch.jit.is_tracing():
-        return False
-    return torch.compiler.is_compiling() or all(type(tensor) in PLAIN for tensor in tensors)
-
-
-def _copy(results: list[Any], outs: list[Any]) -> None:
-    for result, out in zip(results, outs, strict=True):
-        check_fit(out, tuple(result.shape), result.dtype)
-        if not torch.compiler.is_dynamo_compiling() and type(out) in PLAIN and not is_transformed():
-            check_storage_size(out, out.untyped_storage())
-    for result, out in zip(results, outs, strict=True):
-        out.copy_(result)
-
-
-def _detached(value: Any) -> Any:
-    if type(value) is list:
-        return [_detached(item) for item in value]
-    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
 
 
 def _bind(operator: Operator, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

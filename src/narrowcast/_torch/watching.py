@@ -25,6 +25,11 @@ def is_transformed_or_forward() -> Any:
     return is_transformed() or forward_ad._current_level >= 0
 
 
+def needs_operator(tensors: list[Any]) -> Any:
+    """Whether a tracer, a transform or a tensor subclass must see a call on these. An absent one is None."""
+    return is_traced() or any(tensor is not None and type(tensor) not in PLAIN for tensor in tensors)
+
+
 def check_traced(tensor: Any) -> None:
     # `torch.compile` traces no sparse tensor, and forbids a look at the layout in an autograd.Function's backward.
     if not torch.compiler.is_dynamo_compiling() or tensor.is_nested:
