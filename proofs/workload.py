@@ -1,14 +1,19 @@
 """A short run of every kind of kernel, on shapes that end in partial steps, words and blocks."""
 
+import math
+
 import numpy as np
 
 import narrowcast as nc
 from tests import oracle
 from tests.api.harness import STOCHASTIC
+from tests.api.products import MANY_ROWS, check_linear
 from tests.oracle.inputs import normal
+from tests.oracle.weights import random_weight
 
-SHAPES = ((1,), (67,), (8209,), (3, 131), (2, 129, 161), (4, 256))
+SHAPES = ((1,), (67,), (8209,), (3, 131), (2, 129, 161), (4, 256), (19, 1152))
 _SCHEMES = ("mxfp4", "mxfp6_e3m2", "nvfp4", "fp8_block", "fp8_tensor", "int8_channel", "int4_group")
+_ROWS_OF_X = (1, 3, 9, 19, MANY_ROWS)
 
 
 @nc.kernel
@@ -44,9 +49,23 @@ def blocks(backend, shape, schemes=_SCHEMES):
             oracle.assert_same(backend.call("fake_quantize", x, scheme), expected)
 
 
+def products(backend, shape, schemes=_SCHEMES):
+    """`shape` is the weight's, once its leading axes are joined. The dtypes take turns."""
+    outputs, columns = math.prod(shape[:-1]), shape[-1]
+    dtypes = [dtype for dtype in ("bfloat16", "float32", "float16") if backend.holds(dtype)]
+    for first, scheme in enumerate(schemes):
+        weight = random_weight(scheme, (outputs, columns), swizzled=scheme == "mxfp4")
+        for turn, rows in enumerate(_ROWS_OF_X, first):
+            dtype = dtypes[turn % len(dtypes)]
+            check_linear(backend, normal((rows, columns), dtype), weight, normal(outputs, dtype))
+
+
 def prove(backend, shapes=SHAPES):
     """Every kind of kernel on awkward shapes, beside the oracle. The sanitizer and the emulators run this."""
     for shape in shapes:
         elements(backend, shape)
         blocks(backend, shape)
+        # WebGPU has no `linear`.
+        if backend.name != "webgpu":
+            products(backend, shape)
     print(f"{backend}: every call matches on {len(shapes)} shapes")

@@ -21,3 +21,9 @@ def backend(request):
         pytest.skip(chosen.absence)
     with chosen.selected():
         yield chosen
+
+
+@pytest.fixture
+def small_strips(monkeypatch):
+    """With many rows of `x`, `linear` then decodes even a small weight in several strips."""
+    monkeypatch.setattr("narrowcast._api.linear_strips._STRIP_BYTES", {"cpu": 2**15, "cuda": 2**15})

@@ -84,6 +84,19 @@ def test_many_rows(backend, scheme, dtype, shape, bias):
 
 
 @covering(
+    {"cpu": 7, "cpu-torch": 7, "cuda": 14, "cuda-cupy": 3},
+    scheme=("nvfp4", "fp8_block", "fp8_tensor", OWN_BLOCKS[4], OWN_BLOCKS[7], OWN_BLOCKS[12], WITH_ZERO_POINTS[3]),
+    swizzled=(False, True),
+    dtype=DTYPES,
+    bias=BIASES,
+)
+@pytest.mark.usefixtures("small_strips")
+def test_many_rows_and_many_strips(backend, scheme, swizzled, dtype, bias):
+    weight = random_weight(scheme, (1100, 96), swizzled=swizzled and scheme != "fp8_tensor")
+    check_weight(backend, weight, dtype, MANY_ROWS, bias)
+
+
+@covering(
     {"cpu": 6, "cpu-haswell": 3, "cuda": 12, "model-sm_90": 1},
     scheme=("nvfp4", "mxfp4", "mxfp6_e3m2", "mxfp8", "int4_group", OWN_ELEMENTS[8]),
     dtype=DTYPES,

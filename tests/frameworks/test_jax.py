@@ -8,9 +8,11 @@ import pytest
 import narrowcast as nc
 from tests import oracle
 from tests.api.harness import Backend, assert_same
+from tests.api.products import DTYPES, MANY_ROWS, check_linear
 from tests.api.test_process import run_script
 from tests.frameworks.calls import assert_all_right, call_all
 from tests.oracle.inputs import normal
+from tests.oracle.weights import random_weight
 
 jax = pytest.importorskip("jax")
 X = normal((5, 37))
@@ -136,3 +138,20 @@ def test_swizzled_scales_stay_so_through_jit(host):
     expected = oracle.quantize(X, "nvfp4", axis=0, swizzled=True)
     q = jax.jit(lambda q: q)(host.run("quantize", X, "nvfp4", axis=0, swizzled=True))
     assert_same(host.fetch((q, nc.dequantize(q))), (expected, oracle.dequantize(expected)))
+
+
+@pytest.mark.usefixtures("small_strips")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("leading", [(), (2, 4), (MANY_ROWS,), (0,)], ids=str)
+def test_linear(arrays, leading, dtype):
+    check_linear(arrays, normal((*leading, 512), dtype), random_weight("nvfp4", (80, 512)), normal(80, dtype))
+
+
+def test_linear_takes_no_out_and_no_tracer(host):
+    x, q = host.put(normal((8, 512))), host.translate(random_weight("nvfp4", (80, 512)))
+    with pytest.raises((TypeError, ValueError), match="out"):
+        nc.linear(x, q, out=host.put(np.zeros((8, 80), np.float32)))
+    with pytest.raises(TypeError, match="jit"):
+        jax.jit(lambda x: nc.linear(x, q))(x)
+    with pytest.raises((TypeError, ValueError), match="weight"):
+        nc.linear(normal((8, 512)), q)
