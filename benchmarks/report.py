@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from benchmarks import recorded, tables
+from benchmarks.products import tables as product_tables
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
@@ -17,11 +18,12 @@ _SECTION = re.compile(r"<!-- figures: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def rewritten(page):
-    """The page with each section between `<!-- figures: NAME -->` and `<!-- end -->` made anew by `tables.NAME`."""
+    """The page with each section between `<!-- figures: NAME -->` and `<!-- end -->` made anew by its function."""
 
     def section(match):
         name = match[1]
-        return f"<!-- figures: {name} -->\n{getattr(tables, name)()}\n<!-- end -->"
+        module = product_tables if name.startswith("linear_") else tables
+        return f"<!-- figures: {name} -->\n{getattr(module, name)()}\n<!-- end -->"
 
     return _SECTION.sub(section, page)
 

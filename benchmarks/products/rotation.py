@@ -54,7 +54,7 @@ def copies_of(arrays, least_bytes):
     for name, array in arrays.items():
         offsets[name] = stride
         stride += array.nbytes + -array.nbytes % ALIGNMENT
-    count = max(2, least_bytes // stride + 1)
+    count = max(2, least_bytes // sum(array.nbytes for array in arrays.values()) + 1)
     memory = _memory(next(iter(arrays.values())).device, count * stride, least_bytes)
 
     def place(index, name):

@@ -56,3 +56,14 @@ class Results:
             for name, rival in rivals(ours).items()
             if rival in self.seconds
         }
+
+
+def model_misses(row, rows):
+    """The targets that a row of the model's benchmark misses. They hold for NVFP4 in the file's own dtype."""
+    if (row["weights"], row["dtype"]) != ("nvfp4", "bfloat16"):
+        return
+    wide = [other for other in rows if other["weights"] != "nvfp4" and other["threads"] == row["threads"]]
+    if any(other["tokens a second"] >= row["tokens a second"] for other in wide):
+        yield "speed"
+    if row["tensor bytes"] > 1.1 * row["file bytes"]:
+        yield "memory"
