@@ -187,7 +187,9 @@ def test_a_runtime_needs_a_folder(source, tmp_path):
 
 def test_only_narrowcast_reads_its_layout(sources):
     report = planned(sources["dense"], "nvfp4", layout="narrowcast")
-    assert set(loads(report).values()) == {False} and not report["load_lines"]
+    assert set(loads(report).values()) == {False}
+    line = f"import narrowcast.torch; model = narrowcast.torch.from_pretrained({report['destination']!r})"
+    assert report["load_lines"] == {"transformers": line}
     assert "only narrowcast reads" in report["runtimes"]["transformers"]["reason"]
 
 

@@ -103,4 +103,6 @@ def _print_runtimes(report: dict[str, Any]) -> None:
             say(f"  {', '.join(names)}: {reason}")
             for name in names:
                 if line := report["load_lines"].get(name):
+                    if loads is False:
+                        say(f"    narrowcast's own loader does load it into {name}, and keeps the weights packed:")
                     say(f"    {line}")

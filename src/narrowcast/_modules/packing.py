@@ -92,7 +92,7 @@ def _layer_for(module: Module) -> type:
 
 
 @functools.cache
-def _packed_class(original: Any, layer: type, names: tuple[str, ...], has_stack: bool) -> type:
+def _packed_class(original: Any, layer: type, names: tuple[str, ...], has_stack: bool) -> Any:
     """A subclass of `original` that holds the parameters `names` packed. `layer` is Holder, or a subclass of it."""
     if layer is not Holder and issubclass(layer, original):
         original = layer

@@ -57,5 +57,14 @@ def refuse_unloadable(request: Request, components: Sequence[Component], assignm
         runtime = next((SOLE_LOADERS[kind] for kind in kinds if kind in SOLE_LOADERS), None)
     if runtime and overall_verdict(runtime, components, assignments).loads is False:
         reason = explained_verdict(runtime, request, components, assignments).reason
-        escape = "" if request.runtime else " (or name a --layout, to write it all the same)"
+        escape = _escape(runtime, request, assignments)
         raise CheckpointError(f"{runtime.title} would not load the output: {reason}{escape}")
+
+
+def _escape(runtime: Runtime, request: Request, assignments: Sequence[Assignment]) -> str:
+    """How to get the refused output after all."""
+    if not request.runtime:
+        return " (or name a --layout, to write it all the same)"
+    if len(assignments) == 1 and runtime.packed_line(assignments[0].outcome, "DST"):
+        return " (or leave out --for, and load the output with narrowcast.torch.from_pretrained)"
+    return ""

@@ -52,16 +52,21 @@ class Job:
         return next(filter(None, (plan.assignment.outcome.layout for plan in self.plans)), None)
 
     def load_lines(self, path: str) -> dict[str, str]:
-        """A line that loads the output, for each runtime that does, or that serves such models and may."""
+        """A line that loads the output, for each runtime that does, or that serves such models and may.
+
+        Where a runtime's own loader fails and ours does not, the line is ours.
+        """
         possible = [runtime for name, runtime in RUNTIMES.items() if self.verdicts[name].loads is not False]
         if isinstance(self.source, Pipeline):
             return {runtime.name: runtime.pipeline_line(path) for runtime in possible if runtime.pipeline_line}
         outcome = self.plans[0].assignment.outcome
-        return {
-            runtime.name: runtime.load_line(outcome, path)
-            for runtime in possible
-            if runtime.load_line and outcome.model.kind in runtime.kinds
-        }
+        lines = {}
+        for name, runtime in RUNTIMES.items():
+            if runtime not in possible:
+                lines[name] = runtime.packed_line(outcome, path)
+            elif runtime.load_line and outcome.model.kind in runtime.kinds:
+                lines[name] = runtime.load_line(outcome, path)
+        return {name: line for name, line in lines.items() if line}
 
     @property
     def documents(self) -> dict[str, Any]:
@@ -94,17 +99,25 @@ class Job:
             # A local source takes no --revision.
             if value and (origin.model_id or option != "revision"):
                 words += [f"--{option}", value]
-        lines = self.load_lines(_CARD_PLACEHOLDER)
         schemes: list[Encoding] = [group.scheme for plan in self.plans for group in plan.assignment.outcome.groups]
         facts = CardFacts(
             list(dict.fromkeys(map(encoding_name, schemes or [self.encoding]))),
             self.layout,
             is_quantized=bool(self.layout) or not is_wide_format(self.encoding),
             command=shlex.join(words),
-            load_lines={RUNTIMES[name].title: line for name, line in lines.items() if self.verdicts[name].loads},
+            load_lines=self._card_lines(),
         )
         old_card = (self.source.path / CARD_FILE).read_bytes() if CARD_FILE in self.copied_files else None
         return model_card(old_card, origin, facts)
+
+    def _card_lines(self) -> dict[str, str]:
+        """A card gives only the lines that are known to work."""
+        lines = {}
+        for name, line in self.load_lines(_CARD_PLACEHOLDER).items():
+            title, loads = RUNTIMES[name].title, self.verdicts[name].loads
+            if loads is not None:
+                lines[title if loads else f"{title}, whose own loader cannot, install narrowcast and run"] = line
+        return lines
 
     @property
     def written_files(self) -> list[str]:

@@ -101,6 +101,14 @@ def transformers_line(outcome: Outcome, path: str) -> str:
     return line
 
 
+def packed_line(outcome: Outcome, path: str) -> str | None:
+    """Our own loader reads every layout and scheme. It needs a config, and a model whose code transformers has."""
+    model = outcome.model
+    if outcome.is_lone_file or model.kind != ModelKind.TRANSFORMERS or not model.architecture.is_in("transformers"):
+        return None
+    return f"import narrowcast.torch; model = narrowcast.torch.from_pretrained({path!r})"
+
+
 def _loader(model: Model) -> tuple[str, list[str]]:
     """The class that loads the model, and the arguments that it needs."""
     own_code = (model.source.config or {}).get("auto_map")

@@ -88,6 +88,8 @@ class Runtime:
     findings: Callable[[Outcome], Iterable[Verdict]] = lambda outcome: ()
     """What depends on the checkpoint as a whole, and so fits no row."""
     load_line: LoadLine | None = None
+    packed_line: Callable[[Outcome, str], str | None] = lambda outcome, path: None
+    """The line with which narrowcast loads an output into this runtime, if it can. For where `load_line` would fail."""
     pipeline_line: Callable[[str], str] | None = None
     """The line that loads a pipeline from a path, if it loads pipelines."""
     delegates: Mapping[ModelKind, "Runtime"] = field(default_factory=dict)

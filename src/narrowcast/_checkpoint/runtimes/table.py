@@ -163,6 +163,7 @@ TRANSFORMERS = Runtime(
     model_formats={(CT, family): BFLOAT16 for family in ("nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8")},
     findings=hugging_face.transformers_findings,
     load_line=hugging_face.transformers_line,
+    packed_line=hugging_face.packed_line,
 )
 
 DIFFUSERS = Runtime(
