@@ -6,13 +6,13 @@ import time
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 import narrowcast as nc
 import narrowcast.torch
 
 ROUNDS = 3
-SHORT_PROMPT, LONG_PROMPT = 8, 128
+PROMPT_TOKENS = 128
 
 
 class Variant(NamedTuple):
@@ -24,6 +24,7 @@ class Variant(NamedTuple):
 
 
 def _load(variant):
+    logging.disable_progress_bar()
     dtype = getattr(torch, variant.dtype)
     if variant.is_packed:
         return narrowcast.torch.from_pretrained(variant.folder, device="cpu", dtype=dtype)
@@ -48,14 +49,15 @@ def _median_seconds(call):
 
 @torch.inference_mode()
 def measure(variant):
-    """The figures, and the logits after the long prompt."""
+    """The figures, and the logits after the prompt."""
     nc.set_num_threads(variant.threads)
     torch.set_num_threads(variant.threads)
     model = _load(variant)
-    prompt = torch.randint(model.config.vocab_size, (1, LONG_PROMPT), generator=torch.Generator().manual_seed(0))
+    prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
 
     def generate(tokens):
-        ids = prompt[:, :SHORT_PROMPT]
+        # From one token, so that every step has one row.
+        ids = prompt[:, :1]
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths)
 
@@ -67,7 +69,7 @@ def measure(variant):
     logits = read_prompt().float().ravel().numpy()
     figures = {
         "tokens a second": variant.tokens / _median_seconds(lambda: generate(variant.tokens)),
-        "prompt tokens a second": LONG_PROMPT / _median_seconds(read_prompt),
+        "prompt tokens a second": PROMPT_TOKENS / _median_seconds(read_prompt),
         "tensor bytes": tensor_bytes(),
     }
     return figures, logits
