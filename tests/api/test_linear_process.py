@@ -123,11 +123,11 @@ def test_work_queues_behind_a_side_stream_without_waiting(backend, rows, dtype):
     oracle.assert_close(backend.get(result), oracle.linear(x, WEIGHT, BIAS))
 
 
-@covering({"cuda": 6}, rows=ROWS, shape=LARGE_SHAPES)
-def test_streams_that_share_a_plan_do_not_share_their_scratch(backend, rows, shape):
+@covering({"cuda": 6}, rows=ROWS, shape=LARGE_SHAPES, dtype=("float16", "float32"))
+def test_streams_that_share_a_plan_do_not_share_their_scratch(backend, rows, shape, dtype):
     torch = backend.torch
     cases = [
-        (normal((rows, shape[1]), seed=seed), random_weight("nvfp4", shape, largest=10**seed, seed=seed))
+        (normal((rows, shape[1]), dtype, seed=seed), random_weight("nvfp4", shape, largest=30**seed, seed=seed))
         for seed in range(2)
     ]
     placed = [[backend.translate(argument) for argument in case] for case in cases]

@@ -78,6 +78,9 @@ def program(library, x, q):
         "dequantize": library.dequantize(q, dtype="float16"),
         "swizzle_scales": swizzled,
     }
+    # Releases up to 0.2.0 lack it.
+    if hasattr(library, "linear"):
+        results["linear"] = library.linear(x, q, x[:, 0])
     if library is oracle:
         results["unswizzle_scales"] = codes
         results["fake_quantize"] = oracle.dequantize(oracle.quantize(x, "mxfp4", rule="rceil"))

@@ -81,7 +81,8 @@ def test_an_exported_program(release):
     assert {f"narrowcast::{name}" for name in results} == public
     assert_holds(results.pop("quantize"), expected["quantize"], to_numpy)
     for name, result in results.items():
-        oracle.assert_same(to_numpy(result), expected[name])
+        compare = oracle.assert_close if name == "linear" else oracle.assert_same
+        compare(to_numpy(result), expected[name])
 
 
 def test_importing_narrowcast_torch_is_all_that_loading_needs():
