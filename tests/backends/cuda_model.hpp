@@ -5,7 +5,8 @@ typedef unsigned int u32;
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __noinline__
+#define __launch_bounds__(...)
 #define __shared__ static
 
 template <class To, class From> To bits(From from) {
@@ -35,7 +36,7 @@ inline u32 __funnelshift_r(u32 low, u32 high, u32 count) { return joined(low, hi
 inline u32 __funnelshift_l(u32 low, u32 high, u32 count) { return joined(low, high) << count % 32 >> 32; }
 
 // A block's threads are coroutines that take turns, so each meeting point is one lap.
-static struct { u32 x; } threadIdx, blockIdx;
+static struct { u32 x, y, z; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, threads[1024];
 static bool finished[1024], meets;
 inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }

@@ -15,11 +15,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from narrowcast._backends.base import Backend
-from narrowcast._backends.cuda.compiler import kernel_source
+from narrowcast._backends.cuda import linear_schedule
+from narrowcast._backends.cuda.compiler import kernel_source, packaged_source
+from narrowcast._backends.cuda.linear_source import linear_source
 from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
 
 _HEADER = Path(__file__).with_name("cuda_model.hpp")
+_PRODUCT_HEADER = Path(__file__).with_name("cuda_model_linear.hpp")
 _ASSEMBLY = re.compile(r'asm\("(.*?)" : "=\w"\((\w+)\) : (.*)\);')
 # An instruction, and its value. A to D are its operands, in the order in which PTX takes them.
 _MODELS = {
@@ -31,6 +34,9 @@ _MODELS = {
     r"^fma\.rn\.(b?f16)x2": (
         r"\1.encode(\1.decode(A >> 16) * \1.decode(B >> 16) + \1.decode(C >> 16)) << 16"
         r" | \1.encode(\1.decode(A) * \1.decode(B) + \1.decode(C))"
+    ),
+    r"ones, %2;": (
+        "bf16.encode(bf16.decode(A >> 16) + bf16.decode(B >> 16)) << 16 | bf16.encode(bf16.decode(A) + bf16.decode(B))"
     ),
     r"cvt\.f32\.f16": "f16.decode(A)",
     r"cvt\.rni\.sat\.s8\.f32": "s8(A)",
@@ -60,6 +66,18 @@ extern "C" void launch(const Arguments* arguments, u32 blocks, u32 count) {{
         run_block([] {{ {name}(*given); finished[threadIdx.x] = true; }}, count);
 }}
 """
+_PRODUCT_LAUNCHER = """
+static const Arguments* given;
+extern "C" void launch(const Arguments* arguments, u32 x, u32 y, u32 z) {
+    given = arguments, gridDim = {x, y, z};
+    for (blockIdx.z = 0; blockIdx.z < z; blockIdx.z++)
+        for (blockIdx.y = 0; blockIdx.y < y; blockIdx.y++)
+            for (u32 first = 0; first < x; first += SPLITS)
+                run_cluster([] { narrowcast_linear(*given); }, first);
+}
+"""
+_MULTIPROCESSORS = 4
+"""So few that small matrices are cut as large ones are on a GPU."""
 
 
 def _modelled(assembly):
@@ -69,20 +87,46 @@ def _modelled(assembly):
     return f"{result} = {re.sub(r'[ABCD]', lambda name: operands[name[0]], value)};"
 
 
+def _launcher(source, *options):
+    # A GPU faults on a misaligned access, and a shift past the width differs between the two machines.
+    checks = ["-fsanitize=alignment,shift-exponent", "-fsanitize-undefined-trap-on-error"]
+    options = ["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fno-gnu-unique", *checks, *options]
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        command = ["g++", *options, "-include", _HEADER, "-x", "c++", "-", "-o", library]
+        subprocess.run(command, input=source, text=True, check=True)
+        return ctypes.CDLL(str(library)).launch
+
+
+@functools.cache
+def _product_launcher(layout, fit, target):
+    source = linear_source(layout, fit, target)
+    source = source.replace(packaged_source("linear_instructions.cuh"), _PRODUCT_HEADER.read_text())
+    return _launcher(_ASSEMBLY.sub(_modelled, source) + _PRODUCT_LAUNCHER, f"-DSHARED_BYTES={layout.shared_bytes}")
+
+
 class ModelledCuda(Backend):
     def source(self, kernel):
         source = _ASSEMBLY.sub(_modelled, kernel_source(kernel))
         return source + _LAUNCHER.format(name=kernel.name, meets=int("= thread_group_" in source))
 
     def compile(self, kernel):
-        # A GPU faults on a misaligned access, and a shift past the width differs between the two machines.
-        checks = ["-fsanitize=alignment,shift-exponent", "-fsanitize-undefined-trap-on-error"]
-        options = ["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fno-gnu-unique", *checks]
-        with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "kernel.so")
-            command = ["g++", *options, "-include", _HEADER, "-x", "c++", "-", "-o", library]
-            subprocess.run(command, input=self.source(kernel), text=True, check=True)
-            return ctypes.CDLL(str(library)).launch
+        return _launcher(self.source(kernel))
+
+    def fuses_product(self, product, rows, library_is_quick):
+        # As with torch's bfloat16 on a GPU. Many rows would only repeat the same tiles, slowly.
+        return linear_schedule.fuses(rows, 80, library_is_quick=True)
+
+    def prepare_product(self, product, sizes, memory):
+        target = self.schedule.target
+        layout = linear_schedule.layout_for(product, sizes, _MULTIPROCESSORS, has_clusters=target.name != "sm_80")
+
+        def run(operands):
+            addresses = [memory.address(operands[name]) for name in product.buffers]
+            start = _product_launcher(layout, layout.fit(sizes, math.gcd(16, *addresses) == 16), target)
+            start(struct.pack(f"{len(addresses) + len(sizes)}Q", *addresses, *sizes), *layout.grid(sizes))
+
+        return run
 
     def prepare(self, launch, memory):
         threads = launch.tiling.thread_block

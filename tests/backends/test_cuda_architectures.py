@@ -7,6 +7,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._backends.cuda import backend as cuda
+from narrowcast._backends.cuda import driver as binding
 from narrowcast._backends.cuda import compiler
 from tests import oracle
 from tests.api.harness import Backend, Substitute, only
@@ -27,12 +28,12 @@ def loaded_images(capability, call):
     def query(function, kind, *arguments):
         if function == "cuDeviceGetAttribute":
             major, minor = divmod(capability, 10)
-            return {75: major, 76: minor}[arguments[0]]
+            return {75: major, 76: minor, 16: 132}[arguments[0]]
         if function == "cuModuleLoadData":
             images.append(arguments[0])
         return 1
 
-    with mock.patch.object(cuda, "_driver", lambda: driver), mock.patch.object(cuda, "_query", query):
+    with mock.patch.object(binding, "_driver", lambda: driver), mock.patch.object(binding, "_query", query):
         backend = cuda.CudaBackend(0, native=True)
         with Substitute("mocked driver", 0, lambda: backend).selected():
             call()

@@ -16,7 +16,7 @@ from narrowcast._api.traced import Traced
 from narrowcast._arrays.adoption import adopt_view, array_adopters
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Operands
-from narrowcast._kernels.linear.product import Product, Sizes
+from narrowcast._kernels.linear.product import LONGEST_AXIS, Product, Sizes
 from narrowcast._spec.dtypes import dtype_name
 from narrowcast._spec.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from narrowcast._spec.parts import PART_NAMES
@@ -95,7 +95,7 @@ def _plan(
         return result, lambda operands: None
     pitches = {f"{name}_pitch": _pitch(part) for name, part in parts.items() if len(part.shape) == 2}
     has_rows = None not in pitches.values() and not (swizzled and parts["scales"].strides)
-    if not (is_fused and has_rows and shape[1]):
+    if not (is_fused and has_rows and shape[1] and max(rows, *shape) < LONGEST_AXIS):
         return result, lambda operands: multiply_in_strips(library, product, shape, operands)
     sizes = Sizes(rows, *shape, **{name: pitch or 0 for name, pitch in pitches.items()})
     copied = [name for name, array in (("x", x), ("bias", bias)) if array and array.strides is not None]

@@ -45,7 +45,12 @@ def with_specials(codes: Value, source: Unrounded, conversion: Conversion) -> Va
     return (codes if conversion.never_nan else select(source.is_nan, NAN, codes)).convert(U8)
 
 
+def widen_normal(codes: Value) -> Value:
+    """As `widen`, but code 0 gives zero, and code 255 infinity."""
+    return codes.convert(U32) << 23
+
+
 def widen(codes: Value) -> Value:
     """The bits of the float32 values. The mantissa's top bit makes code 0 a subnormal, and code 255 a NaN."""
-    codes = codes.convert(U32)
-    return select(codes - 1 < LARGEST, codes << 23, codes << 23 | 1 << 22)
+    bits = widen_normal(codes)
+    return select(codes.convert(U32) - 1 < LARGEST, bits, bits | 1 << 22)

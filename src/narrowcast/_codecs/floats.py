@@ -7,7 +7,7 @@ where a target has float arithmetic and the format suits it.
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded, round_magnitude, shift_rounding, stops_at_the_limit
 from narrowcast._ir.types import F32, U8, U16, Type, unsigned
-from narrowcast._ir.values import Value, select
+from narrowcast._ir.values import Value, patterns, select
 from narrowcast._spec.formats import FloatFormat, has_infinity, has_nan, largest_code, top_exponent
 
 
@@ -25,6 +25,12 @@ def is_nan(codes: Value, format: FloatFormat) -> Value:
         return codes.equals(sign_bit(format))
     first_nan = largest_code(format) + (2 if has_infinity(format) else 1)
     return (codes & (sign_bit(format) - 1)) > first_nan - 1
+
+
+def is_nonfinite(codes: Value, format: FloatFormat) -> Value:
+    if format.specials == "fnuz":
+        return is_nan(codes, format)
+    return (codes & (sign_bit(format) - 1)) > largest_code(format)
 
 
 def equal(left: Value, right: Value, format: FloatFormat) -> Value:
@@ -211,10 +217,37 @@ def multiplier_can_widen(format: FloatFormat, wide: FloatFormat) -> bool:
     return fits and 0 <= format.bias <= wide.bias and format.max <= wide.max
 
 
+def move_fields(codes: Value, format: FloatFormat, wide: FloatFormat) -> Value:
+    """Each finite code's fields in the places of `wide`'s, which makes its least normal value that of `wide`."""
+    codes, magnitude = _in_wide_lanes(codes, format, wide)
+    return with_sign(magnitude << (wide.mantissa_bits - format.mantissa_bits), codes, format, wide)
+
+
+def move_fields_from_top(lanes: Value, format: FloatFormat, wide: FloatFormat) -> Value:
+    """As `move_fields`, for codes in the top bits of their lanes. The bits below them may be anything."""
+    moved = lanes.bitcast(Type("s", wide.bits)) >> (wide.exponent_bits - format.exponent_bits)
+    return moved.raw & move_fields(lanes.like((1 << format.bits) - 1), format, wide)
+
+
+def move_fields_of_nibbles(words: Value, format: FloatFormat, wide: FloatFormat) -> list[Value]:
+    """As `move_fields`, for each nibble in turn of the words' 16-bit halves. The two codes of a byte share the work."""
+    mask = move_fields(patterns([15, 15], U8), format, wide).bitcast(words.type)
+    distance, moved = wide.mantissa_bits - format.mantissa_bits - 4, []
+    for magnitudes, signs in ((words << distance, words << 8), (words >> (8 - distance), words)):
+        # The high nibble's fields are in place, and the low one's are four bits short.
+        both = magnitudes ^ ((magnitudes ^ signs) & 0x88008800)
+        moved += [(both << 4) & mask, both & mask]
+    return moved
+
+
+def keeps_specials(format: FloatFormat, wide: FloatFormat) -> bool:
+    """Whether moving the fields also gives the right infinities and NaNs."""
+    return not has_nan(format) or (has_infinity(format) and wide.exponent_bits == format.exponent_bits)
+
+
 def widen_by_multiplying(codes: Value, format: FloatFormat, wide: FloatFormat, work: Type) -> Value:
     """Move the fields into place, then correct the bias with one product, which also normalises subnormals."""
-    codes, magnitude = _in_wide_lanes(codes, format, wide)
-    moved = with_sign(magnitude << (wide.mantissa_bits - format.mantissa_bits), codes, format, wide)
+    moved, codes = move_fields(codes, format, wide), codes.convert(unsigned(wide.bits))
     if wide.bias == format.bias and wide.exponent_bits == format.exponent_bits and has_infinity(format):
         return moved
     return (with_specials(moved, codes, format, wide).bitcast(work) * 2.0 ** (wide.bias - format.bias)).raw

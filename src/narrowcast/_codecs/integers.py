@@ -2,7 +2,7 @@
 
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded, round_magnitude
-from narrowcast._ir.types import F32, U8, U32
+from narrowcast._ir.types import BF16, F32, S32, U8, U16, U32, signed
 from narrowcast._ir.values import Value, select
 from narrowcast._spec.formats import IntFormat, least_positive
 
@@ -68,3 +68,18 @@ def widen_by_subtracting(codes: Value, format: IntFormat) -> Value:
     sign_bit = 1 << (format.bits - 1) if format.signed else 0
     offset = codes.convert(U32) ^ (sign_bit | F32.pattern(large))
     return (offset.bitcast(F32) - (large - format.min)).raw
+
+
+def steps_in_pairs(codes: Value, format: IntFormat) -> Value:
+    """Signed codes as bfloat16 counts of steps, by the way of `widen_by_subtracting`."""
+    codes, sign_bit, large = codes.convert(U16), 1 << (format.bits - 1), 2**7
+    if format.bits < 8:
+        return (codes ^ (sign_bit | BF16.pattern(large))).bitcast(BF16) + -(large + sign_bit)
+    # The mantissa has no room for the sign bit. In the exponent it doubles what is taken away.
+    low_bits = (codes & (sign_bit - 1)) | BF16.pattern(large)
+    return low_bits.bitcast(BF16) + ((codes & sign_bit) | BF16.pattern(-large)).bitcast(BF16)
+
+
+def steps_from_top(codes: Value, format: IntFormat) -> Value:
+    """Signed codes, moved to the top of their bytes, as float32 values. A step is then 2^(8 - bits)."""
+    return (codes << (8 - format.bits)).bitcast(signed(8)).convert(S32).convert(F32)

@@ -2,8 +2,8 @@
 
 import math
 
-from narrowcast._ir.types import U8, unsigned
-from narrowcast._ir.values import Value, shuffle
+from narrowcast._ir.types import U8, U16, unsigned
+from narrowcast._ir.values import Value, concatenate, shuffle
 
 PACKINGS = ("lsb", "msb", "interleaved")
 _INTERLEAVED = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -42,6 +42,29 @@ def pack(codes: Value, bits: int, packing: str | None) -> Value:
         used *= 2
     size, order = codes.type.bits // 8, _byte_order(bits, packing)
     return shuffle([codes.bitcast(U8)], [group * size + byte for group in range(codes.lanes) for byte in order])
+
+
+def distance_in_pair(bits: int) -> int:
+    """The fewest codes that fill whole 16-bit halves. Codes so far apart lie alike in theirs."""
+    return 16 // math.gcd(16, bits)
+
+
+def paired_order(bits: int, length: int) -> list[int]:
+    distance = distance_in_pair(bits)
+    firsts = [place for place in range(length) if place % (2 * distance) < distance]
+    return [place for first in firsts for place in (first, first + distance)]
+
+
+def unpack_in_pairs(packed: Value, bits: int) -> Value:
+    """Codes that were packed "lsb", as 16-bit lanes in `paired_order`. One shift of a word then serves two codes."""
+    pairs, window, apart = [], 0, distance_in_pair(bits) * bits // 8
+    for first in paired_order(bits, packed.lanes * 8 // bits)[::2]:
+        # A window is two bytes. It serves for as many codes as lie within it.
+        if (first + 1) * bits > 8 * (window + 2):
+            window = min(first * bits // 8, first * bits // 8 // apart * apart + apart - 2)
+        windows = shuffle([packed], [window, window + 1, window + apart, window + apart + 1]).gathered().bitcast(U16)
+        pairs.append(windows >> (first * bits - 8 * window) & ((1 << bits) - 1))
+    return concatenate(pairs)
 
 
 def unpack(packed: Value, bits: int, packing: str | None) -> Value:

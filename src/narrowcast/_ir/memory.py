@@ -46,6 +46,10 @@ class Hop(NamedTuple):
     bits: int
 
 
+IN_CACHE = Hop("", 0)
+"""For bytes that are read so often that there is nothing to prefetch."""
+
+
 class Access(NamedTuple):
     """A load or store of up to `size` bytes.
 

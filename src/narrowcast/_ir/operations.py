@@ -220,6 +220,12 @@ OPERATIONS = {
     ),
     "leading_zeros": Operation("The zeros above the highest one. For 0, the width.", Kind.LANEWISE, _uniform(1, "u")),
     "bitcast": Operation("The same bytes, little-endian, as lanes of another type.", Kind.LANEWISE, _keeps_its_size),
+    "gathered": Operation(
+        "The same value. A word target gathers its bits here, once, and not again for each use.",
+        Kind.LANEWISE,
+        _uniform(1, "u"),
+        definition=lambda a: a,
+    ),
     "lookup_words": Operation(
         "(table, index): the word that each index's low 5 bits pick from 32. It needs `Target.word_tables`.",
         Kind.ACROSS_LANES,

@@ -134,6 +134,9 @@ class Value:
     def leading_zeros(self) -> Value:
         return node("leading_zeros", self.type, self.lanes, (self,))
 
+    def gathered(self) -> Value:
+        return node("gathered", self.type, self.lanes, (self,))
+
     def any(self) -> Value:
         return self if self.lanes == 1 else node("any", BOOL, 1, (self,))
 

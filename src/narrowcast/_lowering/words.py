@@ -101,6 +101,8 @@ class _WordPass:
             case "after":
                 waiting, *earlier = value.operands
                 return [self._wiring.bits_of(after(self._scalar(waiting), *self._words(earlier)))]
+            case "gathered":
+                return self._from_words(self._words(value.operands), value)
             case "load":
                 loaded = node("load", NOTHING, 0, [self._scalar(operand) for operand in value.operands], attribute)
                 return self._results(loaded, 0, value)

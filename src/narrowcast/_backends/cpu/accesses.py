@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from narrowcast._backends.cpu.builder import LIKELY, Builder, type_name, vector, vector_literal
+from narrowcast._ir.memory import IN_CACHE
 from narrowcast._ir.types import BOOL, U8, U16
 from narrowcast._ir.values import Value
 from narrowcast._spec.numbers import next_power_of_two
@@ -25,8 +26,10 @@ class AccessBuilder(Builder):
             self._when(self._assign(f"icmp ne i32 {size}, 0"), "", lambda: self._assign(update))
             return ""
         nontemporal = self._kernel.nontemporal and value.operation == "store" and access.alignment == 16
-        if not nontemporal:
+        if not nontemporal and access.hop != IN_CACHE:
             self._run_ahead(value, address)
+        if value.operation == "load" and value.operands[1].uniform == access.size:
+            return self._assign(f"load {type_name(data)}, ptr {address}, align 1")
         # Only lengths that are powers of two cross between basic blocks: LLVM would split any other into single lanes.
         lanes = next_power_of_two(data.lanes)
         whole = self._assign(f"icmp ne i32 {size}, 0" if access.alignment else f"icmp eq i32 {size}, {access.size}")

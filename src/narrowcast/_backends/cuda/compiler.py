@@ -2,6 +2,7 @@
 
 import functools
 import importlib.resources
+from collections.abc import Sequence
 from typing import Any
 
 from narrowcast._backends.c_printer import CPrinter
@@ -12,27 +13,28 @@ INSTALL = "install narrowcast[cuda13], or narrowcast[cuda12] for a CUDA 12 drive
 
 
 @functools.cache
-def _prelude() -> str:
-    return importlib.resources.files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
+def packaged_source(name: str) -> str:
+    return importlib.resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def arguments_structure(buffers: Sequence[str], numbers: Sequence[str], first: Sequence[str] = ()) -> str:
+    """A kernel's one parameter. Each field has 64 bits."""
+    fields = [*first, *(f"u8* {name};" for name in buffers), *(f"u32 {name}[2];" for name in numbers)]
+    return f"struct Arguments {{ {' '.join(fields)} }};"
 
 
 def kernel_source(kernel: Kernel) -> str:
-    """The one parameter is a structure of 64-bit fields: the number of items, the buffers, then the numbers."""
+    """Its arguments are the number of items, the buffers, then the numbers."""
     printer = CPrinter()
     printer.emit_loads(kernel.effects)
     printer.emit(kernel.effects)
-    fields = [
-        "u64 items;",
-        *(f"u8* {name};" for name in kernel.buffers),
-        *(f"u32 {name}[2];" for name in kernel.numbers),
-    ]
     threads = kernel.thread_block
     return "\n".join(
         [
             f"constexpr unsigned THREAD_GROUP = {kernel.thread_group};",
-            _prelude(),
+            packaged_source("prelude.cuh"),
             *printer.instruction_functions("INLINE"),
-            f"struct Arguments {{ {' '.join(fields)} }};",
+            arguments_structure(kernel.buffers, kernel.numbers, first=["u64 items;"]),
             f'extern "C" __global__ void __launch_bounds__({threads}) {kernel.name}(const Arguments arguments) {{',
             f"    const u64 item = u64(blockIdx.x) * {threads // kernel.thread_group} + threadIdx.x / THREAD_GROUP;",
             "    const u32 thread_index = threadIdx.x % THREAD_GROUP;",

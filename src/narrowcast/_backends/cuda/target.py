@@ -133,12 +133,19 @@ def _exponent_casts(codes: Value, conversion: Conversion) -> Value | None:
     return None
 
 
+def _fused(kind: str) -> Instruction:
+    return _ptx(f"multiply_add_{kind}x2", 2, f"fma.rn.{kind}x2 %0, %1, %2, %3;", "r", "r:a", "r:b", "r:c")
+
+
+def bfloat16_arithmetic() -> dict[tuple[str, Type], Instruction]:
+    """What a product needs on Ampere too. Casts there are written without it."""
+    total = "{ .reg .b32 ones; mov.b32 ones, 0x3f803f80; fma.rn.bf16x2 %0, %1, ones, %2; }"
+    return {("add", BF16): _ptx("add_by_fma_bf16x2", 2, total, "r", "r:a", "r:b"), ("multiply_add", BF16): _fused("bf16")}
+
+
 def _pairs(architecture: int) -> dict[tuple[str, Type], Instruction]:
     def binary(text: str) -> Instruction:
         return _ptx(text.replace(".", "_"), 2, f"{text} %0, %1, %2;", "r", "r:a", "r:b")
-
-    def fused(kind: str) -> Instruction:
-        return _ptx(f"multiply_add_{kind}x2", 2, f"fma.rn.{kind}x2 %0, %1, %2, %3;", "r", "r:a", "r:b", "r:c")
 
     if architecture < 80:
         return {}
@@ -150,8 +157,8 @@ def _pairs(architecture: int) -> dict[tuple[str, Type], Instruction]:
     return pairs | {
         ("add", BF16): binary("add.rn.bf16x2"),
         ("multiply", BF16): binary("mul.rn.bf16x2"),
-        ("multiply_add", BF16): fused("bf16"),
-        ("multiply_add", F16): fused("f16"),
+        ("multiply_add", BF16): _fused("bf16"),
+        ("multiply_add", F16): _fused("f16"),
         ("minimum", U16): binary("min.u16x2"),
         ("maximum", U16): binary("max.u16x2"),
     }
@@ -172,7 +179,7 @@ def cuda_target(name: str, native: bool = True) -> Target:
         name,
         tuple(casts),
         _pairs(architecture),
-        operations=frozenset({"rough_reciprocal"}),
+        operations=frozenset({"rough_reciprocal", "gathered"}),
         multiply_add=True,
         table_bits=4,
         words=True,

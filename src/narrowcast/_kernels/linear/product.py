@@ -8,6 +8,9 @@ from narrowcast._spec.formats import Format
 from narrowcast._spec.parts import Part, parts_of
 from narrowcast._spec.schemes import Scheme
 
+LONGEST_AXIS = 2**29
+"""Kernels count rows, columns and the bytes of a row in 32 bits."""
+
 
 class Sizes(NamedTuple):
     """The numbers of a launch."""
@@ -34,7 +37,8 @@ class Product(NamedTuple):
 
     @property
     def block(self) -> BlockShape:
-        return BlockShape(*(self.scheme.block or (WHOLE, WHOLE)))
+        sides = self.scheme.block or (WHOLE, WHOLE)
+        return BlockShape(*(WHOLE if side >= LONGEST_AXIS else side for side in sides))
 
     @property
     def block_parts(self) -> list[Part]:

@@ -1,0 +1,78 @@
+"""The scales of a quick product, and the range in which it can be trusted.
+
+A quick product does not work out each weight's value. It counts codes in *units*, and multiplies by a *factor*: the
+scale of a block, times the unit, times a power of two. x is *lifted* by a power of two, so that no term underflows. A
+term or a sum may overflow instead, but that shows in the result. What would not show is a weight that `dequantize`
+saturates or rounds to a subnormal, so scales that could give one count as *unusual*.
+"""
+
+import math
+
+from narrowcast._codecs import exponents, packing
+from narrowcast._codecs.conversion import to_float32
+from narrowcast._ir.types import BOOL, F32, U8, U32
+from narrowcast._ir.values import Value, constant
+from narrowcast._spec.formats import E8M0, FLOAT32, FloatFormat, Format, least_positive
+from narrowcast._spec.schemes import AsymmetricScheme, Scheme
+
+LIFT = 2.0**32
+LEAST_USUAL, MOST_USUAL = 2.0**-80, 2.0**17
+"""The usual range of a unit times a scale."""
+
+
+def unit(element: Format) -> float:
+    """A float's least normal value, or an integer's step."""
+    return 2.0 ** (1 - element.bias) if isinstance(element, FloatFormat) else least_positive(element)
+
+
+def times_power(values: Value, power: float) -> Value:
+    """Float32 values times a power of two, which may lie beyond float32's range."""
+    if 2.0**-126 <= power <= FLOAT32.max:
+        return values if power == 1 else values * power
+    half = 2.0 ** (math.frexp(power)[1] // 2)
+    return values * half * (power / half)
+
+
+def scale_values(codes: Value, format: Format) -> Value:
+    """They are wrong only where `unusual_scales` says so."""
+    return exponents.widen_normal(codes).bitcast(F32) if format == E8M0 else to_float32(codes, format)
+
+
+def _bits_of_limit(limit: float) -> int:
+    return F32.pattern(min(max(limit, 2.0**-126), 2.0**127))
+
+
+def unusual_scales(values: Value, format: Format, unit: float) -> tuple[Value, Value]:
+    """Whether any of the `scale_values` is too small, and whether any is too large.
+
+    A scale of zero is exact. NaN may count as too large. If not, it will show in the result.
+    """
+    least, most = LEAST_USUAL / unit, MOST_USUAL / unit
+    magnitudes, never = values.raw & 0x7FFFFFFF, constant(0, BOOL)
+    if format == E8M0:
+        return (magnitudes < _bits_of_limit(least)).any(), (magnitudes > _bits_of_limit(most)).any()
+    # Taking 1 from zero wraps.
+    is_small = (magnitudes - 1 < _bits_of_limit(least) - 1).any() if least_positive(format) < least else never
+    return is_small, (magnitudes > _bits_of_limit(most)).any() if format.max > most else never
+
+
+def unusual_blocks(scheme: Scheme, packed: Value, scales: Value, zero_points: Value | None) -> Value:
+    """Whether a run of codes, which fill whole words, may be wrong in a quick product. It takes float32 values."""
+    element = scheme.element
+    is_small, is_large = unusual_scales(scales, scheme.scale, unit(element))
+    if isinstance(scheme, AsymmetricScheme):
+        assert zero_points is not None
+        is_slight = (zero_points.raw & 0x7FFFFFFF) - 1 < _bits_of_limit(unit(element) * 2.0**-20)
+        return is_small | is_large | is_slight.any()
+    # Every block of zeros has a tiny scale, and those are common.
+    return (is_small & _has_nonzero(packed, element)) | is_large
+
+
+def _has_nonzero(packed: Value, element: Format) -> Value:
+    has_negative_zero = isinstance(element, FloatFormat) and element.specials != "fnuz"
+    counted = (1 << (element.bits - has_negative_zero)) - 1
+    masks = packing.pack(constant(counted, U8, packed.lanes * 8 // element.bits), element.bits, "lsb")
+    words = packed.bitcast(U32) & masks.bitcast(U32)
+    while words.lanes % 2 == 0:
+        words = words[: words.lanes // 2] | words[words.lanes // 2 :]
+    return (words > 0).any()
