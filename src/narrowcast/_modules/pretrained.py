@@ -5,6 +5,7 @@ renames, stacks and ties the weights, and fills the buffers, as it does for a wi
 codes and scales of those parameters into their modules.
 """
 
+import functools
 import os
 from pathlib import Path
 from types import ModuleType
@@ -27,6 +28,7 @@ from narrowcast._modules.weight_reading import unread_weights
 from narrowcast._spec.dtypes import dtype_name
 
 _GENERATION_CONFIG_FILE = "generation_config.json"
+_SPEAKERS_FILE = "spk_dict.pt"
 _MOST_NAMES = 3
 
 
@@ -44,9 +46,10 @@ def from_pretrained(src: PathLike, *, device: Any = None, dtype: Any = None) -> 
     stored = _open(src)
     dtype = dtype or getattr(torch, stored.format.name)
     model_class, config = _class_and_config(transformers, stored)
-    model, findings = model_class.from_pretrained(
+    model, findings = _loader(transformers, model_class)(
         None,
         config=config,
+        generation_config=_generation_config(transformers, model_class, stored.source),
         state_dict=unread_weights(stored, dtype),
         dtype=dtype,
         output_loading_info=True,
@@ -60,8 +63,8 @@ def from_pretrained(src: PathLike, *, device: Any = None, dtype: Any = None) -> 
     _decode_buffers(model)
     guard_against_saving(model)
     model.name_or_path = model.config.name_or_path = os.fspath(src)
-    if model.can_generate():
-        model.generation_config = _generation_config(transformers, stored.source)
+    if hasattr(model, "load_speakers"):
+        model.load_speakers(_side_file(stored.source, _SPEAKERS_FILE))
     return model if device is None else model.to(device)
 
 
@@ -136,6 +139,13 @@ def _forget_quantization(config: Any) -> None:
             _forget_quantization(inner)
 
 
+def _loader(transformers: ModuleType, model_class: Any) -> Any:
+    if hasattr(model_class, "load_speakers"):
+        # Qwen2.5-Omni's own method adds only a look for its speakers, which fails with no path.
+        return functools.partial(transformers.PreTrainedModel.from_pretrained.__func__, model_class)
+    return model_class.from_pretrained
+
+
 def _check_complete(source: Source, model: Module, findings: dict[str, Any]) -> None:
     """transformers puts random values in place of a weight that it lacks, and only logs that."""
     kind = type(model).__name__
@@ -155,11 +165,18 @@ def _decode_buffers(model: Module) -> None:
                 setattr(module, name, buffer.clone())
 
 
-def _generation_config(transformers: ModuleType, source: Source) -> Any:
-    if source.folder and source.folder.has(_GENERATION_CONFIG_FILE):
-        source.folder.fetch([_GENERATION_CONFIG_FILE])
-    folder = _folder_of(source)
-    if (folder / _GENERATION_CONFIG_FILE).exists():
-        return transformers.GenerationConfig.from_pretrained(folder)
+def _side_file(source: Source, name: str) -> Path:
+    """Where a file beside the weights is, if the model has it. One on the Hub is downloaded now."""
+    if source.folder and source.folder.has(name):
+        source.folder.fetch([name])
+    return _folder_of(source) / name
+
+
+def _generation_config(transformers: ModuleType, model_class: Any, source: Source) -> Any:
+    if not model_class.can_generate():
+        return None
+    config_class = getattr(model_class, "generation_config_class", transformers.GenerationConfig)
+    if _side_file(source, _GENERATION_CONFIG_FILE).exists():
+        return config_class.from_pretrained(_folder_of(source))
     # Older models keep these settings in their config, from which the model's own config class drops them.
-    return transformers.GenerationConfig.from_pretrained(folder, source.config_name, _from_model_config=True)
+    return config_class.from_pretrained(_folder_of(source), source.config_name, _from_model_config=True)
