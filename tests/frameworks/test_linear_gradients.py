@@ -222,6 +222,8 @@ def test_jacobians_and_the_hessian(backend):
     for jacobian in (torch.func.jacrev, torch.func.jacfwd):
         found = jacobian(lambda x: nc.linear(x, q))(x[0])
         assert_right(backend, found, np.eye(24, dtype=np.float32), TRANSPOSE, None)
+    found = torch.autograd.functional.jacobian(lambda x: nc.linear(x, q), x[0], vectorize=True)
+    assert_right(backend, found, np.eye(24, dtype=np.float32), TRANSPOSE, None)
     hessian = torch.func.hessian(lambda x: nc.linear(x, q).square().sum() / 2)(x[0])
     assert_right(backend, hessian, TRANSPOSE, TRANSPOSE, None)
 

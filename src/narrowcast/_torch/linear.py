@@ -28,7 +28,7 @@ def route_linear(x: Any, weight: Any, bias: Any, out: Any, backend: Any) -> Any:
         return outside_the_graph("linear takes tensors, and a Quantized of tensors", direct_linear, *call)
     if out is not None and torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         raise ValueError(OUT_WITH_GRADIENT)
-    if torch.compiler.is_dynamo_compiling() or needs_operator(tensors):
+    if needs_operator(tensors):
         return with_eager_errors(_through_operator, tensors, direct_linear, *call)
     if out is not None:
         return direct_linear(*call)

@@ -10,7 +10,8 @@ from narrowcast._api.quantized import Quantized
 from narrowcast._torch.linear_operators import LINEAR, TRANSPOSED, bias_gradient
 from narrowcast._torch.parameters import detached, lift_weight, lower_weight
 from narrowcast._torch.results import QuantizedType, tensors_of
-from narrowcast._torch.watching import needs_operator
+from narrowcast._torch.transposed_product import transposed_product
+from narrowcast._torch.watching import is_transformed_or_forward, needs_operator
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,16 @@ class _Product:
     backend: str | None
     is_transposed: bool = False
 
+    def compute(self, x: Any, bias: Any, *parts: Any) -> Any:
+        """Without a gradient. A transposed product has no bias."""
+        weight = self.weight_type.holding(parts)
+        if needs_operator([x, bias, *parts]):
+            lowered = lower_weight(weight)
+            return TRANSPOSED(x, *lowered) if self.is_transposed else LINEAR(x, *lowered, bias, self.backend)
+        if self.is_transposed:
+            return transposed_product(x, weight)
+        return direct_linear(x, weight, bias, None, self.backend)
+
 
 class _Multiply(torch.autograd.Function):  # type: ignore[misc]
     """It is linear, so its derivatives of every order are itself or its transpose."""
@@ -29,12 +40,7 @@ class _Multiply(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(product: _Product, x: Any, bias: Any, *parts: Any) -> Any:
-        weight = product.weight_type.holding(parts)
-        if product.is_transposed:
-            return TRANSPOSED(x, *lower_weight(weight))
-        if needs_operator([x, bias, *parts]):
-            return LINEAR(x, *lower_weight(weight), bias, product.backend)
-        return direct_linear(x, weight, bias, None, product.backend)
+        return product.compute(x, bias, *parts)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -47,7 +53,10 @@ class _Multiply(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         _, wants_x, wants_bias, *wants_parts = ctx.needs_input_grad
         transpose = replace(ctx.product, is_transposed=not ctx.product.is_transposed)
-        for_x = _Multiply.apply(transpose, gradient, None, *ctx.saved_tensors) if wants_x else None
+        # `apply` takes longer than a small product, and only a higher derivative needs it.
+        is_differentiated = torch.is_grad_enabled() or is_transformed_or_forward()
+        multiply = _Multiply.apply if is_differentiated else _Product.compute
+        for_x = multiply(transpose, gradient, None, *ctx.saved_tensors) if wants_x else None
         for_bias = bias_gradient(gradient, ctx.bias_dtype) if wants_bias else None
         return None, for_x, for_bias, *[None] * len(wants_parts)
 

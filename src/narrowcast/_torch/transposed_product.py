@@ -26,13 +26,13 @@ def transposed_product(gradient: Any, weight: Quantized) -> Any:
     dtype = _dtype_of_factors(gradient)
     strip_bytes = _STRIP_BYTES_ON_GPU if gradient.is_cuda else _STRIP_BYTES_ON_CPU
     height = max(1, strip_bytes // (columns * dtype.itemsize))
-    decoded = matrix.new_empty((min(height, outputs), columns), dtype=dtype)
+    decoded = torch.empty((min(height, outputs), columns), dtype=dtype, device=gradient.device)
     sums = None
     with torch.autocast(gradient.device.type, enabled=False):
         for start, strip in _strips(weight, height):
             rows = strip.shape[0]
             values = dequantize(strip, dtype=dtype, out=decoded[:rows])
-            sums = _add_product(sums, matrix[:, start : start + rows].to(dtype), values)
+            sums = _add_product(sums, matrix.narrow(1, start, rows).to(dtype), values)
     assert sums is not None
     return sums.to(gradient.dtype).view(*leading, columns)
 

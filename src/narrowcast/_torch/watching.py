@@ -25,9 +25,11 @@ def is_transformed_or_forward() -> Any:
     return is_transformed() or forward_ad._current_level >= 0
 
 
-def needs_operator(tensors: list[Any]) -> Any:
+def needs_operator(tensors: list[Any]) -> bool:
     """Whether a tracer, a transform or a tensor subclass must see a call on these. An absent one is None."""
-    return is_traced() or any(tensor is not None and type(tensor) not in PLAIN for tensor in tensors)
+    if torch.compiler.is_dynamo_compiling() or is_traced():
+        return True
+    return any(tensor is not None and type(tensor) not in PLAIN for tensor in tensors)
 
 
 def check_traced(tensor: Any) -> None:
