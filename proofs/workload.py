@@ -11,9 +11,9 @@ from tests.api.products import MANY_ROWS, check_linear
 from tests.oracle.inputs import normal
 from tests.oracle.weights import random_weight
 
-SHAPES = ((1,), (67,), (8209,), (3, 131), (2, 129, 161), (4, 256), (19, 1152))
+SHAPES = ((1,), (67,), (8209,), (3, 131), (2, 129, 161), (4, 256), (19, 4224))
 _SCHEMES = ("mxfp4", "mxfp6_e3m2", "nvfp4", "fp8_block", "fp8_tensor", "int8_channel", "int4_group")
-_ROWS_OF_X = (1, 3, 9, 19, MANY_ROWS)
+_ROWS_OF_X = (1, 3, 9, 19, 70, MANY_ROWS)
 
 
 @nc.kernel

@@ -383,10 +383,7 @@ def covering(counts, **axes):
     parameters = []
     for name, count in counts.items():
         shuffler = random.Random(name + repr(axes))
-        usable = [
-            [value for value in values if axis != "dtype" or BACKENDS[name].holds(value)]
-            for axis, values in axes.items()
-        ]
+        usable = [[value for value in values if _suits(name, axis, value)] for axis, values in axes.items()]
         first, second, *others = (shuffler.sample(values, len(values)) for values in usable)
         if os.environ.get("NARROWCAST_TEST_ALL") == "1":
             count = max(count, len(first) * len(second))
@@ -398,6 +395,13 @@ def covering(counts, **axes):
             label = "-".join(str(value).replace(" ", "") for value in case)
             parameters.append(pytest.param(name, *case, id=f"{name}-{label}"))
     return pytest.mark.parametrize(("backend", *axes), parameters, indirect=["backend"])
+
+
+def _suits(name, axis, value):
+    if axis == "rows" and name.startswith("model"):
+        # With more, `linear` would use NumPy's product, and not the kernel that is modelled.
+        return value <= 128
+    return axis != "dtype" or BACKENDS[name].holds(value)
 
 
 def _shuffled_cycle(values, shuffler):

@@ -13,7 +13,7 @@ DTYPES = ("float32", "float16", "bfloat16")
 NAMED = tuple(oracle.SCHEMES)
 FEW_ROWS = (1, 2, 3, 5, 8, 9, 16, 17, 32)
 MANY_ROWS = 300
-"""On every back end, this many go through the array library's own product."""
+"""More than the fused kernels take, where the array library has a quick product of its own."""
 
 
 def check_linear(backend, x, weight, bias=None):

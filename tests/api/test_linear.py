@@ -63,8 +63,8 @@ def test_own_schemes(backend, scheme, dtype, rows, shape, bias):
 
 
 @covering(
-    {"cpu": 14, "cpu-haswell": 4, "cuda": 28, "model-sm_90": 2},
-    rows=(*FEW_ROWS, 33, 64, 65, 130, MANY_ROWS),
+    {"cpu": 15, "cpu-haswell": 4, "cuda": 30, "model-sm_90": 2},
+    rows=(*FEW_ROWS, 33, 64, 65, 128, 130, MANY_ROWS),
     dtype=DTYPES,
     scheme=("nvfp4", "mxfp8"),
 )
