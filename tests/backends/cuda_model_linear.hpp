@@ -3,6 +3,7 @@
 // A cluster's threads are coroutines. Each runs until it must wait for others, so the first warp gets as far ahead as
 // the barriers let it, and a missing barrier shows.
 #define GRID_CONSTANT
+#define __builtin_assume(condition)
 #define __syncthreads() meet(block_barriers[blockIdx.x % SPLITS], THREADS)
 
 struct Barrier { u32 arrived, opened; };
@@ -74,8 +75,11 @@ inline bool any_in_warp(u32 flag) {
     return flag;
 }
 
-inline void multiply_tiles(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    const Offer* warp = exchange({{a0, a1, a2, a3}, {b0, b1}});
+inline void __syncwarp() { exchange({}); }
+inline u32 same_in_warp(u32 word) { return word; }
+
+inline void multiply_tiles(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    const Offer* warp = exchange({{a[0], a[1], a[2], a[3]}, {b0, b1}});
     for (u32 place = 0; place < 4; place++) {
         const u32 row = threadIdx.x % 32 / 4 + place / 2 * 8, column = threadIdx.x % 4 * 2 + place % 2;
         double total = sums[place];
@@ -87,6 +91,23 @@ inline void multiply_tiles(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32
         const float nearest = total;
         const bool is_beyond = __builtin_fabs(nearest) > __builtin_fabs(total) && __builtin_isfinite(nearest);
         sums[place] = is_beyond ? __builtin_nextafterf(nearest, 0) : nearest;
+    }
+}
+
+// A warpgroup's product is finished at once here.
+inline void show_to_warpgroups() {}
+template <class Weights> void open_batch_of_products(Weights&) {}
+inline void close_batch_of_products() {}
+template <class Sums> void wait_for_products(Sums&) {}
+
+template <u32 COUNT> void start_product(float (&sums)[COUNT][4], const u32 (&weights)[4], const u8* slab, u32 offset) {
+    if (OUTPUT_WARPS % 4 || LINES % 8) __builtin_trap();
+    for (u32 tile = 0; tile < COUNT; tile++) {
+        const auto word = [&](u32 chunk) {
+            const u32 address = slab - shared_memory() + offset + tile * 1024 + threadIdx.x % 32 / 4 * 128 + chunk * 16;
+            return *(const u32*)(shared_memory() + (address ^ address / 128 % 8 * 16) + threadIdx.x % 4 * 4);
+        };
+        multiply_tiles(sums[tile], weights, word(0), word(1));
     }
 }
 

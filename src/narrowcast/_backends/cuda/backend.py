@@ -61,7 +61,9 @@ class CudaBackend(Backend[int]):
         return linear_schedule.fuses(rows, self._capability, library_is_quick)
 
     def _compile_product(self, layout: Layout, fit: ArrayFit) -> int:
-        image = compile_source(linear_source(layout, fit, self.schedule.target), self.architecture)
+        # The suffix allows the instructions that only Hopper has.
+        architecture = "sm_90a" if layout.cut.in_warpgroups else self.architecture
+        image = compile_source(linear_source(layout, fit, self.schedule.target), architecture)
         return self._gpu.load(image, KERNEL_NAME, layout.shared_bytes)
 
     def prepare_product(self, product: Product, sizes: Sizes, memory: Memory) -> Run:

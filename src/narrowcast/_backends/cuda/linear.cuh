@@ -12,6 +12,8 @@ constexpr u32 X_PIECES = GROUP * X_ITEM_BYTES / 16, TERM_PIECES = GROUP / 8;
 constexpr u32 X_TURNS = (ROWS * STEP / GROUP + THREADS - 1) / THREADS;
 static_assert(THREADS % OUTPUTS == 0, "each thread finishes the results of one output");
 
+// A thread's share of 16 rows of the weight: the four registers of each product.
+struct Tile { u32 operands[WEIGHT_TERMS * RUN / 4][4]; };
 typedef float Sums[OUTPUT_TILES][LINE_TILES][4];
 
 // The threads share out a table of HEIGHT x WIDTH, along its rows.
@@ -20,7 +22,9 @@ template <u32 HEIGHT, u32 WIDTH, class Visit> INLINE void share_out(Visit visit)
     for (u32 first = 0; first < HEIGHT * WIDTH; first += THREADS) {
         const u32 place = first + threadIdx.x;
         if (first + THREADS <= HEIGHT * WIDTH || place < HEIGHT * WIDTH) {
-            if constexpr (THREADS % WIDTH) visit(first / THREADS, place / WIDTH, place % WIDTH);
+            // Where it can be, the thread's part of each index is kept apart, so that it is worked out only once.
+            if constexpr (WIDTH % THREADS == 0) visit(first / THREADS, first / WIDTH, first % WIDTH + threadIdx.x);
+            else if constexpr (THREADS % WIDTH) visit(first / THREADS, place / WIDTH, place % WIDTH);
             else visit(first / THREADS, first / WIDTH + threadIdx.x / WIDTH, threadIdx.x % WIDTH);
         }
     }
@@ -34,10 +38,49 @@ template <class Visit> INLINE void each_sum(Visit visit) {
 // How many of the 16 bytes from `start` on lie in a row.
 INLINE u32 bytes_inside(u32 start, u32 row_bytes) { return IS_RAGGED ? min(row_bytes - min(start, row_bytes), 16u) : 16; }
 
-// Of a piece of 8 values. They change places within each 128 bytes, so that two quads read from different banks.
-INLINE u32 place_in_x(u32 line, u32 piece) {
+// Copies are slow unless each 128 bytes stay together. Within those, bytes change places from one row to the next, so
+// that the rows which are read together lie in different banks.
+INLINE u32 place_in_codes(u32 row, u32 byte) { return row * CODES_PITCH + (CODES_PITCH % 128 ? byte : byte ^ row % 2 * 64); }
+
+// A *chunk* is 16 bytes of a line. For warpgroups, this is the order that PTX calls a 128-byte swizzle.
+INLINE u32 place_in_x(u32 line, u32 slab, u32 chunk) {
     constexpr u32 HALF_RUN = RUN / 16;
-    return X_START + line * 2 * STEP + 16 * (piece ^ piece / 8 % HALF_RUN ^ line % 2 * HALF_RUN);
+    if constexpr (IN_WARPGROUPS) return X_START + ((slab * HALF_RUN + chunk / 8) * LINES + line) * 128 + (chunk % 8 ^ line % 8) * 16;
+    return X_START + line * 2 * STEP + slab * 2 * QUAD_RUN + (chunk ^ chunk / 8 % HALF_RUN ^ line % 2 * HALF_RUN) * 16;
+}
+
+// A warpgroup wants each chunk to hold the same pair of each of a quad's runs. A product takes two chunks that follow
+// each other. Beyond that, their order only keeps the writers in different banks.
+INLINE u32 chunk_of_pair(u32 pair) { return RUN == 16 ? pair : pair % 4 / 2 * (RUN / 4) + pair / 4 * 2 + pair % 2; }
+
+// A *group* of x, which one thread copies and converts. `place` counts the groups of its row and slab.
+struct Group {
+    u32 row, slab, place;
+
+    INLINE u32 column() const { return slab * QUAD_RUN + place * GROUP; }
+
+    // Until it is converted, it lies in the lines of its terms.
+    INLINE u32 copied_to(u32 piece) const {
+        return place_in_x(row * X_TERMS + piece / TERM_PIECES, slab, place * TERM_PIECES + piece % TERM_PIECES);
+    }
+
+    INLINE void store_terms(u8* stage, const u32* pairs) const {
+#pragma unroll
+        for (u32 each = 0; each < X_TERMS * GROUP / 2; each++) {
+            const u32 line = row * X_TERMS + each / (GROUP / 2), pair = place * GROUP % RUN / 2 + each % (GROUP / 2);
+            if (IN_WARPGROUPS) *(u32*)(stage + place_in_x(line, slab, chunk_of_pair(pair)) + place * GROUP / RUN * 4) = pairs[each];
+            else if (each % 4 == 0) *(uint4*)(stage + copied_to(each / 4)) = make_uint4(pairs[each], pairs[each + 1], pairs[each + 2], pairs[each + 3]);
+        }
+    }
+};
+
+// The groups of one row and slab go to one warp.
+template <class Visit> INLINE void share_out_x(Visit visit) {
+    constexpr u32 SLABS = STEP / QUAD_RUN, GROUPS = QUAD_RUN / GROUP;
+    if constexpr (IN_WARPGROUPS)
+        share_out<SLABS, ROWS * GROUPS>([&](u32 turn, u32 slab, u32 place) { visit(turn, Group{place / GROUPS, slab, place % GROUPS}); });
+    else
+        share_out<ROWS, SLABS * GROUPS>([&](u32 turn, u32 row, u32 place) { visit(turn, Group{row, place / GROUPS, place % GROUPS}); });
 }
 
 // Where this thread's next copies come from.
@@ -50,7 +93,7 @@ struct Sources {
 struct Thread {
     const Arguments& arguments;
     const u32 quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
-    const u32 column_warp = threadIdx.x / 32 % COLUMN_WARPS, output_warp = threadIdx.x / 32 / COLUMN_WARPS;
+    const u32 warp = same_in_warp(threadIdx.x / 32), output_warp = warp % OUTPUT_WARPS, column_warp = warp / OUTPUT_WARPS;
     const u32 rows = arguments.rows[0], outputs = arguments.outputs[0], columns = arguments.columns[0];
     // The thread blocks that split a row make a cluster.
     const u32 split = blockIdx.x % SPLITS;
@@ -67,11 +110,6 @@ struct Thread {
         return arguments.data + output_at(place) * (u64(arguments.data_pitch[1]) << 32 | arguments.data_pitch[0]);
     }
 
-    // Where a group of x has each 16 bytes: first as they were copied, then as terms.
-    INLINE u8* piece_of_x(u8* stage, u32 row, u32 group, u32 piece) const {
-        return stage + place_in_x(row * X_TERMS + piece / TERM_PIECES, group * TERM_PIECES + piece % TERM_PIECES);
-    }
-
     INLINE void prefetch_codes(u32 step) const {
         share_out<OUTPUTS, (STEP_BYTES + 127) / 128>([&](u32, u32 place, u32 line) { prefetch(codes_at(place) + step * STEP_BYTES + 128 * line); });
     }
@@ -81,9 +119,9 @@ struct Thread {
         share_out<OUTPUTS, STEP_BYTES / 16>([&](u32 turn, u32 place, u32 piece) {
             sources.codes[turn] = codes_at(place) + step * STEP_BYTES + 16 * piece;
         });
-        share_out<ROWS, STEP / GROUP>([&](u32 turn, u32 row, u32 group) {
-            const u64 row_start = u64(min(first_row + row, rows - 1)) * columns;
-            sources.x[turn] = arguments.x + (row_start + step * STEP + group * GROUP) * X_ITEM_BYTES;
+        share_out_x([&](u32 turn, Group group) {
+            const u64 row_start = u64(min(first_row + group.row, rows - 1)) * columns;
+            sources.x[turn] = arguments.x + (row_start + step * STEP + group.column()) * X_ITEM_BYTES;
         });
         return sources;
     }
@@ -93,7 +131,7 @@ struct Thread {
         const u32 step = sources.step++;
         share_out<OUTPUTS, STEP_BYTES / 16>([&](u32 turn, u32 place, u32 piece) {
             const u32 byte = 16 * piece, size = bytes_inside(step * STEP_BYTES + byte, (columns * BITS + 7) / 8);
-            u8* const to = stage + byte / QUAD_BYTES * SLAB_PITCH + place * QUAD_BYTES + byte % QUAD_BYTES;
+            u8* const to = stage + place_in_codes(place, byte);
             copy<16, DATA_ALIGNMENT, true>(to, sources.codes[turn], size);
             sources.codes[turn] = opaque(sources.codes[turn] + STEP_BYTES);
         });
@@ -101,59 +139,80 @@ struct Thread {
             const u32 column = piece * PARTS_COLUMNS;
             copy_parts(arguments, stage + PARTS_START + place * PARTS_PITCH, output_at(place), step * STEP + column, column);
         });
-        share_out<ROWS, STEP / GROUP>([&](u32 turn, u32 row, u32 group) {
+        share_out_x([&](u32 turn, Group group) {
 #pragma unroll
             for (u32 piece = 0; piece < X_PIECES; piece++) {
-                const u32 size = bytes_inside((step * STEP + group * GROUP) * X_ITEM_BYTES + 16 * piece, columns * X_ITEM_BYTES);
-                copy<16, X_ALIGNMENT, true>(piece_of_x(stage, row, group, piece), sources.x[turn] + 16 * piece, size);
+                const u32 size = bytes_inside((step * STEP + group.column()) * X_ITEM_BYTES + 16 * piece, columns * X_ITEM_BYTES);
+                copy<16, X_ALIGNMENT, true>(stage + group.copied_to(piece), sources.x[turn] + 16 * piece, size);
             }
             sources.x[turn] = opaque(sources.x[turn] + STEP * X_ITEM_BYTES);
         });
     }
 
-    // Each thread converts what it has copied itself, so this needs no barrier first.
+    // Each thread converts what it has copied itself, so it need not wait for the other warps.
     INLINE void convert_x(u8* stage) const {
-        // All the loads come first, as the compiler cannot tell that the stores leave them alone.
         uint4 copied[X_TURNS][X_PIECES];
-        share_out<ROWS, STEP / GROUP>([&](u32 turn, u32 row, u32 group) {
+        share_out_x([&](u32 turn, Group group) {
 #pragma unroll
-            for (u32 piece = 0; piece < X_PIECES; piece++) copied[turn][piece] = *(const uint4*)piece_of_x(stage, row, group, piece);
+            for (u32 piece = 0; piece < X_PIECES; piece++) copied[turn][piece] = *(const uint4*)(stage + group.copied_to(piece));
         });
-        share_out<ROWS, STEP / GROUP>([&](u32 turn, u32 row, u32 group) {
-            const auto terms = x_terms(copied[turn]);
+        // A warpgroup's terms go where others of the warp had their groups.
+        if constexpr (IN_WARPGROUPS) __syncwarp();
+        share_out_x([&](u32 turn, Group group) { group.store_terms(stage, x_terms(copied[turn]).word); });
+        if constexpr (IN_WARPGROUPS && ABLATE != 3) show_to_warpgroups();
+    }
+
+    INLINE Tile decode(const u8* stage, u32 slab, u32 tile, u32& is_unusual) const {
+        Tile decoded;
 #pragma unroll
-            for (u32 piece = 0; piece < X_TERMS * TERM_PIECES; piece++) {
-                const u32* word = terms.word + 4 * piece;
-                *(uint4*)piece_of_x(stage, row, group, piece) = make_uint4(word[0], word[1], word[2], word[3]);
+        for (u32 half = 0; half < 2; half++) {
+            const u32 place = place_of(2 * tile + half);
+            const u8* const codes = stage + place_in_codes(place, slab * QUAD_BYTES + in_quad * (QUAD_BYTES / 4));
+            const auto terms = weight_terms({codes, stage + PARTS_START + place * PARTS_PITCH}, slab * QUAD_RUN + in_quad * RUN);
+#pragma unroll
+            for (u32 pair = 0; pair < WEIGHT_TERMS * RUN / 2; pair++) decoded.operands[pair / 2][pair % 2 * 2 + half] = terms.word[pair];
+            is_unusual |= terms.word[WEIGHT_TERMS * RUN / 2];
+        }
+        return decoded;
+    }
+
+    // Each warp loads x into registers, and uses it for all its tiles.
+    INLINE void multiply_in_warp(const u8* stage, u32 slab, Sums& sums, u32& is_unusual) const {
+        Tile tiles[OUTPUT_TILES];
+#pragma unroll
+        for (u32 tile = 0; tile < OUTPUT_TILES; tile++) tiles[tile] = decode(stage, slab, tile, is_unusual);
+#pragma unroll
+        for (u32 each = 0; each < RUN / 8 * LINE_TILES; each++) {
+            const u32 piece = each / LINE_TILES, line_tile = each % LINE_TILES;
+            const Words<16> x = load<16, 16>(stage + place_in_x(quad % LINES, slab, in_quad * (RUN / 8) + piece) + line_tile * 16 * STEP, 16);
+#pragma unroll
+            for (u32 turn = 0; turn < 2 * WEIGHT_TERMS * OUTPUT_TILES; turn++) {
+                const u32 tile = turn % OUTPUT_TILES, second = turn / OUTPUT_TILES % 2, term = turn / OUTPUT_TILES / 2;
+                multiply_tiles(sums[tile][line_tile], tiles[tile].operands[term * RUN / 4 + 2 * piece + second], x.word[2 * second], x.word[2 * second + 1]);
             }
-        });
+        }
+    }
+
+    // Hopper's tensor cores read x from shared memory, once for four warps, and work while the next tile is decoded.
+    INLINE void multiply_in_warpgroup(const u8* stage, u32 slab, Sums& sums, u32& is_unusual) const {
+#pragma unroll
+        for (u32 tile = 0; tile < OUTPUT_TILES; tile++) {
+            Tile decoded = decode(stage, slab, tile, is_unusual);
+            open_batch_of_products(decoded.operands);
+#pragma unroll
+            for (u32 each = 0; each < WEIGHT_TERMS * RUN / 4; each++)
+                start_product(sums[tile], decoded.operands[each], stage + place_in_x(0, slab, 0), place_in_x(0, 0, chunk_of_pair(2 * each % (RUN / 2))) - X_START);
+            close_batch_of_products();
+        }
     }
 
     INLINE void multiply(const u8* stage, Sums& sums, u32& is_unusual) const {
 #pragma unroll
         for (u32 run = 0; run < RUNS; run++) {
-            const u32 slab = run * COLUMN_WARPS + column_warp;
-            Words<2 * WEIGHT_TERMS * RUN + 4> weights[2 * OUTPUT_TILES];
-#pragma unroll
-            for (u32 half = 0; half < 2 * OUTPUT_TILES; half++) {
-                const u8* const codes = stage + slab * SLAB_PITCH + place_of(half) * QUAD_BYTES + in_quad * (QUAD_BYTES / 4);
-                weights[half] = weight_terms({codes, stage + PARTS_START + place_of(half) * PARTS_PITCH}, slab * QUAD_RUN + in_quad * RUN);
-                is_unusual |= weights[half].word[WEIGHT_TERMS * RUN / 2];
-            }
-#pragma unroll
-            for (u32 piece = 0; piece < RUN / 8; piece++)
-#pragma unroll
-                for (u32 line_tile = 0; line_tile < LINE_TILES; line_tile++) {
-                    const uint4 x = *(const uint4*)(stage + place_in_x(quad % LINES, (slab * 4 + in_quad) * (RUN / 8) + piece) + line_tile * 16 * STEP);
-#pragma unroll
-                    for (u32 turn = 0; turn < 2 * WEIGHT_TERMS * OUTPUT_TILES; turn++) {
-                        const u32 tile = turn % OUTPUT_TILES, is_second = turn / OUTPUT_TILES % 2, term = turn / OUTPUT_TILES / 2;
-                        const u32 pair = term * RUN / 2 + piece * 4 + is_second * 2;
-                        const u32 *upper = weights[2 * tile].word + pair, *lower = weights[2 * tile + 1].word + pair;
-                        multiply_tiles(sums[tile][line_tile], upper[0], lower[0], upper[1], lower[1], is_second ? x.z : x.x, is_second ? x.w : x.y);
-                    }
-                }
+            if constexpr (IN_WARPGROUPS) multiply_in_warpgroup(stage, run * COLUMN_WARPS + column_warp, sums, is_unusual);
+            else multiply_in_warp(stage, run * COLUMN_WARPS + column_warp, sums, is_unusual);
         }
+        if constexpr (IN_WARPGROUPS) wait_for_products(sums);
     }
 
     INLINE void add_step(const u8* stage, Sums& sums, u32& is_unusual) const {
@@ -206,13 +265,14 @@ struct Thread {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, THREAD_BLOCKS) narrowcast_linear(const GRID_CONSTANT Arguments arguments) {
+    __builtin_assume(threadIdx.x < THREADS);
     u8* const shared = shared_memory();
     const Thread thread{arguments};
     const u32 steps = (thread.columns + STEP - 1) / STEP;
     const u32 first = steps * thread.split / SPLITS, end = steps * (thread.split + 1) / SPLITS;
 
     // The kernel before this one may still be writing any of the arrays, so only hints come before the wait.
-    if (EARLY) let_next_kernel_start();
+    let_next_kernel_start();
 #pragma unroll
     for (u32 ahead = 0; ahead < PREFETCHED_STEPS; ahead++)
         if (first + ahead < end) thread.prefetch_codes(first + ahead);
@@ -239,7 +299,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREAD_BLOCKS) narrowcast_
         last_stage = stage;
         stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
     }
-    if (!EARLY) let_next_kernel_start();
 
     __syncthreads();
     thread.share_sums(sums, is_unusual, (float*)shared);

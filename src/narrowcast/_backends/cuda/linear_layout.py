@@ -21,7 +21,7 @@ from narrowcast._spec.parts import Part
 
 _MOST_GRID_ROWS = 2**16 - 1
 _LARGEST_COPY = 16
-_HALF_THE_BANKS = 64
+_BANK_BYTES = 128
 
 
 def run_length(element: Format) -> int:
@@ -43,8 +43,8 @@ class Cut(NamedTuple):
     thread_blocks: int = 1
     """How many must fit in a multiprocessor."""
     prefetched_steps: int = 0
-    early: int = 1
-    hint: int = 0
+    in_warpgroups: int = 0
+    pad: int = 0
     ablate: int = 0
 
 
@@ -104,16 +104,18 @@ class Layout(NamedTuple):
         return sum(map(self._part_bytes, self.parts)) | _LARGEST_COPY if self.parts else 0
 
     @property
-    def slab_pitch(self) -> int:
-        return self.outputs * 4 * self.run * self.product.scheme.element.bits // 8 + _HALF_THE_BANKS
+    def codes_pitch(self) -> int:
+        bits = self.product.scheme.element.bits
+        quad_bytes, step_bytes = 4 * self.run * bits // 8, self.step * bits // 8
+        return step_bytes if quad_bytes == _BANK_BYTES // 2 and not self.cut.pad else step_bytes + (quad_bytes - step_bytes) % _BANK_BYTES
 
     @property
     def parts_start(self) -> int:
-        return self.cut.runs * self.cut.column_warps * self.slab_pitch
+        return self.outputs * self.codes_pitch
 
     @property
     def x_start(self) -> int:
-        return round_up(self.parts_start + self.outputs * self.parts_pitch, 2 * _HALF_THE_BANKS)
+        return round_up(self.parts_start + self.outputs * self.parts_pitch, _BANK_BYTES * min(self.cut.lines, 8))
 
     @property
     def stage_bytes(self) -> int:

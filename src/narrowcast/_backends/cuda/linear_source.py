@@ -130,7 +130,7 @@ def _loads_in(roots: Sequence[Value]) -> list[Value]:
 def _constants(layout: Layout, fit: ArrayFit) -> dict[str, int]:
     product = layout.product
     sizes = ["threads", "outputs", "run", "step", "parts_columns", "stage_bytes", "parts_start", "x_start"]
-    pitches = ["slab_pitch", "parts_pitch", "sums_pitch"]
+    pitches = ["codes_pitch", "parts_pitch", "sums_pitch"]
     return {
         **layout.cut._asdict(),
         **{name: getattr(layout, name) for name in (*sizes, *pitches)},
@@ -145,13 +145,22 @@ def _constants(layout: Layout, fit: ArrayFit) -> dict[str, int]:
     }
 
 
+def _warpgroup_macros(lines: int) -> list[str]:
+    """The instruction names a register for each sum, so its text depends on the number of lines."""
+    count = lines // 2
+    sums, weights = (", ".join(f"%{place}" for place in places) for places in (range(count), range(count, count + 4)))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{lines}k16.f32.bf16.bf16 {{{sums}}}, {{{weights}}}, %{count + 4}"
+    return [
+        f'#define WARPGROUP_PRODUCT "{{ .reg .pred adds; setp.ne.b32 adds, 1, 0; {instruction}, adds, 1, 1, 0; }}"',
+        "#define WARPGROUP_SUMS " + ", ".join(f'"+f"(sums[{place // 4}][{place % 4}])' for place in range(count)),
+    ]
+
+
 def linear_source(layout: Layout, fit: ArrayFit, target: Target) -> str:
     constants = _constants(layout, fit)
-    hint = constants.pop("hint")
-    hints = ['""', '".L2::128B"', '".L2::256B"']
     return "\n".join(
         [
-            f"#define HINT {hints[hint % 3]}\n#define HINT2 {hints[hint // 3]}",
+            *_warpgroup_macros(max(layout.cut.lines, 8)),
             *(f"constexpr unsigned {name.upper()} = {int(number)};" for name, number in constants.items()),
             *map(packaged_source, ("prelude.cuh", "linear_instructions.cuh", "linear_copies.cuh")),
             arguments_structure(layout.product.buffers, Sizes._fields),
