@@ -56,7 +56,7 @@ def unusual_scales(values: Value, format: Format, unit: float) -> tuple[Value, V
     return is_small, (magnitudes > _bits_of_limit(most)).any() if format.max > most else never
 
 
-def unusual_blocks(scheme: Scheme, packed: Value, scales: Value, zero_points: Value | None) -> Value:
+def unusual_blocks(scheme: Scheme, packed: Value, scales: Value, zero_points: Value | None = None) -> Value:
     """Whether a run of codes, which fill whole words, may be wrong in a quick product. It takes float32 values."""
     element = scheme.element
     is_small, is_large = unusual_scales(scales, scheme.scale, unit(element))

@@ -9,9 +9,8 @@ from dataclasses import replace
 
 from narrowcast import _settings
 from narrowcast._backends.base import Backend, Memory, Operands, Run, as_words, picker
-from narrowcast._backends.cpu import nontemporal
+from narrowcast._backends.cpu import linear_schedule, nontemporal
 from narrowcast._backends.cpu.compiler import Compiler, host_processor
-from narrowcast._backends.cpu.linear import works_for
 from narrowcast._backends.cpu.printer import LlvmPrinter
 from narrowcast._backends.cpu.schedule import CpuSchedule
 from narrowcast._backends.cpu.target import Processor
@@ -19,10 +18,11 @@ from narrowcast._backends.cpu.threads import JOB_FIELDS, Pool
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._ir.memory import Kernel
 from narrowcast._kernels.linear.product import Product, Sizes
-from narrowcast._kernels.linear.vectors import Multiply, Stage
+from narrowcast._kernels.linear.staging import Staging
+from narrowcast._kernels.linear.vectors import Multiply
 from narrowcast._kernels.work import Launch
 from narrowcast._lowering.pipeline import lower_kernel
-from narrowcast._spec.numbers import ceiling_divide, round_up
+from narrowcast._spec.numbers import ceiling_divide
 
 _CACHE_LINE = 64
 _ELEMENTS_PER_THREAD = 2**16
@@ -40,7 +40,7 @@ class CpuBackend(Backend[int]):
         super().__init__(CpuSchedule(processor))
         self.processor = processor
         self._serial = itertools.count()
-        self._product_program = functools.cache(lambda work: self.compile(lower_kernel(work.kernel(), processor.target)))
+        self._product_program = functools.cache(self._compile_product)
 
     @functools.cached_property
     def _compiler(self) -> Compiler:
@@ -82,41 +82,41 @@ class CpuBackend(Backend[int]):
         return run_together if most_threads > 1 else run_alone
 
     def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
-        return rows <= 32
+        return linear_schedule.fuses(rows, library_is_quick)
 
     def prepare_product(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
-        stage, multiply = works_for(product, sizes, self.processor)
-        staged_values = sizes.rows * round_up(sizes.columns, stage.decoder.step)
-        items = ceiling_divide(sizes.rows, multiply.rows) * ceiling_divide(sizes.outputs, multiply.outputs)
-        run_stage = self._launcher(stage, sizes.rows, staged_values, [sizes.columns])
-        run_multiply = self._launcher(multiply, items, sizes.outputs * staged_values, sizes)
+        with tracing_lock:
+            multiply = linear_schedule.multiply_for(product, sizes, self.processor)
+            values = sizes.rows * sizes.columns
+            run_staging = self._launcher(multiply.staging, sizes, sizes.rows, values)
+            run_multiply = self._launcher(multiply, sizes, multiply.items(sizes), sizes.outputs * values)
         address, arrays = memory.address, picker(product.buffers)
-        allocate = ctypes.c_char * (4 * staged_values + _CACHE_LINE)
+        allocate = ctypes.c_char * (multiply.staging.size(sizes) + _CACHE_LINE)
 
         def run(operands: Operands) -> None:
             scratch = allocate()
             # A vector that lay across two cache lines would take two loads.
             staged = (ctypes.addressof(scratch) + _CACHE_LINE - 1) & -_CACHE_LINE
             addresses = [*map(address, arrays(operands))]
-            run_stage(addresses[0], staged)
+            run_staging(addresses[0], staged)
             run_multiply(*addresses, staged)
 
         return run
 
-    def _launcher(self, work: Stage | Multiply, items: int, elements: int, numbers: Sequence[int]) -> Callable[..., None]:
+    def _compile_product(self, work: Staging | Multiply) -> int:
+        return self.compile(lower_kernel(work.kernel(), self.processor.target))
+
+    def _launcher(self, work: Staging | Multiply, sizes: Sizes, items: int, elements: int) -> Callable[..., None]:
         """A function of the addresses of the work's buffers."""
-        with tracing_lock:
-            kernel = self._product_program(work)
-        pool, tail = _pool(), as_words(numbers)
-        buffers = 2 if isinstance(work, Stage) else len(work.product.buffers) + 1
-        pack_job = struct.Struct(f"{JOB_FIELDS + buffers}Q{len(tail)}s").pack
+        kernel, pool, numbers = self._product_program(work), _pool(), as_words(sizes)
+        pack_job = struct.Struct(f"{JOB_FIELDS + len(work.buffers)}Q{len(numbers)}s").pack
         most_threads = min(items, elements // _ELEMENTS_PER_THREAD)
 
         def launch(*addresses: int) -> None:
             is_alone = most_threads < 2 or _settings.this_thread.alone
             workers = 0 if is_alone else pool.workers(min(_settings.threads, most_threads) - 1)
             chunk = ceiling_divide(items, 4 * (workers + 1))
-            pool.run(pack_job(kernel, items, chunk, workers, pool.address, *addresses, tail))
+            pool.run(pack_job(kernel, items, chunk, workers, pool.address, *addresses, numbers))
 
         return launch
 

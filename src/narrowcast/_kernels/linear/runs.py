@@ -28,7 +28,7 @@ class Run(NamedTuple):
     column: Value
     """A multiple of `length`."""
     length: int
-    """A multiple of 8, so that the codes fill whole bytes."""
+    """Its codes fill whole bytes."""
     is_ragged: bool
     """Whether it may reach past the end of its row. What is missing reads as zero bits."""
 
