@@ -11,6 +11,7 @@ from proofs import (
     kernels,
     large,
     mutations,
+    packed,
     processors,
     release,
     sweep,
@@ -34,7 +35,8 @@ _ON_BACKENDS = {
 def _parser():
     parser = argparse.ArgumentParser(prog="python -m proofs", description=__doc__)
     commands, made = parser.add_subparsers(required=True, metavar="CHECK"), {}
-    for module in (*_ON_BACKENDS, processors, windows, versions, mutations, division, architectures, kernels, release):
+    others = processors, windows, versions, mutations, division, architectures, packed, kernels, release
+    for module in (*_ON_BACKENDS, *others):
         text = module.prove.__doc__
         made[module] = commands.add_parser(module.__name__.removeprefix("proofs."), help=text, description=text)
         made[module].set_defaults(module=module)
@@ -48,15 +50,20 @@ def _parser():
     made[versions].add_argument("--python", help="the interpreter to make the environments from")
     made[release].add_argument("commit", metavar="COMMIT")
     _add_architecture_options(made[architectures])
+    _add_tiny_model_options(made[packed])
     _add_kernel_options(made[kernels])
     return parser
 
 
-def _add_architecture_options(command):
+def _add_tiny_model_options(command):
     command.add_argument("--only", dest="model_types", action="append", metavar="MODEL_TYPE")
-    command.add_argument("--scheme", dest="schemes", action="append", choices=architectures.CASES)
     command.add_argument("--jobs", type=_positive, default=1, metavar="N", help="architectures to check at once")
     command.add_argument("--cache", metavar="DIR", help="keep the tiny models here, and reuse those that are there")
+
+
+def _add_architecture_options(command):
+    _add_tiny_model_options(command)
+    command.add_argument("--scheme", dest="schemes", action="append", choices=architectures.CASES)
     command.add_argument("--results", metavar="FILE.json", help="write every outcome and its reason")
 
 

@@ -5,6 +5,7 @@
 | configs.py, exceptions.py | shrink an architecture's default config |
 | inputs.py, building.py | make a tiny random model, and inputs that it runs on |
 | running.py, checking.py | convert it, load it with the report's line, and compare |
+| packed_loading.py | do the same with `narrowcast.torch.from_pretrained`, for `python -m proofs packed` |
 | workers.py, examination.py | do that for each architecture, in a process of its own |
 | outcomes.py | count the results, and write them |
 """

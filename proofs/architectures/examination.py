@@ -18,12 +18,17 @@ from proofs.architectures.outcomes import SILENT_FAILURE
 
 def examine_all(model_types, schemes, jobs, cache):
     """Pairs of a model type and its record, as they are finished."""
+    return examine_with(lambda tiny: _check(tiny, schemes), schemes, model_types, jobs, cache)
+
+
+def examine_with(check, schemes, model_types, jobs, cache):
+    """As `examine_all`. `check` takes a tiny model, and gives an outcome for each of `schemes`."""
     classes = architectures()
     if unknown := sorted(set(model_types or ()) - set(classes)):
         raise SystemExit(f"transformers has no language, vision-language or speech model of type {', '.join(unknown)}")
     _set_up_process()
     tiny = {name: TinyModel(cache / name) for name in model_types or classes}
-    _warm_up(schemes)
+    _warm_up(check)
 
     # Building has processes of its own, so that a crash in the check can never pass for a model that cannot be built.
     absent = [name for name in tiny if not tiny[name].is_built()]
@@ -32,7 +37,7 @@ def examine_all(model_types, schemes, jobs, cache):
             yield name, {"class": classes[name], "unbuilt": fault}
 
     built = [name for name in tiny if tiny[name].is_built()]
-    for name, results in workers.each_in_a_process(lambda name: _check(tiny[name], schemes), built, jobs):
+    for name, results in workers.each_in_a_process(lambda name: _silently(check, tiny[name]), built, jobs):
         if isinstance(results, workers.Died):
             results = {scheme: {"outcome": SILENT_FAILURE, "reason": results} for scheme in schemes}
         facts = tiny[name].facts()
@@ -50,12 +55,12 @@ def _set_up_process():
     nc.set_num_threads(1)
 
 
-def _warm_up(schemes):
+def _warm_up(check):
     """Import and compile once, before the forks, what every architecture needs."""
     with tempfile.TemporaryDirectory() as scratch, _silence():
         tiny = TinyModel(Path(scratch))
         build("llama", tiny)
-        _check(tiny, schemes)
+        check(tiny)
     gc.freeze()
 
 
@@ -81,7 +86,11 @@ def _build_fault(model_type, tiny):
     return None
 
 
-def _check(tiny, schemes):
+def _silently(check, tiny):
     with _silence():
-        checker = Checker(tiny)
-        return {scheme: checker.check(scheme) for scheme in schemes}
+        return check(tiny)
+
+
+def _check(tiny, schemes):
+    checker = Checker(tiny)
+    return {scheme: checker.check(scheme) for scheme in schemes}

@@ -11,7 +11,7 @@ from narrowcast._cli import main
 from tests.checkpoint import files
 from tests.checkpoint.models import MOE, SMALL, TOKENS, auto_class, run_line, saved, tiny
 from tests.frameworks.compiling import DEVICES
-from tests.modules.checks import assert_near, forbid_decoding, held_bytes
+from tests.modules.checks import assert_near, forbid_decoding, held_bytes, oracle_values
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -183,6 +183,21 @@ def test_a_fused_matrix_is_split_between_blocks_or_else_held_wide(tmp_path, conv
         check(converted(source, "fp8_block", **NATIVE), packed=False)
 
 
+@pytest.mark.filterwarnings("error:.*held wide")
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_block"])
+@pytest.mark.parametrize(("shape", "axis"), [((200, 32), 0), ((3, 200, 32), 1)])
+def test_rows_that_the_loader_reorders_stay_packed(scheme, shape, axis):
+    from transformers.core_model_loading import Interleave
+
+    from narrowcast._modules.loaded_tensor import LoadedTensor
+
+    wide = torch.from_numpy(files.weights(*shape, dtype=np.float32)).reshape(-1, *shape[-2:])
+    packed = LoadedTensor([(nc.quantize(matrix, scheme),) for matrix in wide], shape, False, torch.float32, "cpu")
+    values = torch.stack([oracle_values(matrix, scheme) for matrix in wide]).reshape(shape)
+    actual, expected = (Interleave(axis).convert({"w": each}, ["w"], ["w"])["w"] for each in (packed, values))
+    assert type(actual) is LoadedTensor and torch.equal(actual, expected)
+
+
 @pytest.mark.parametrize("settings_file", ["generation_config.json", "config.json"])
 def test_all_else_is_as_transformers_gives_it(tmp_path, converted, settings_file):
     source = saved(tmp_path / "source", "llama")
@@ -226,6 +241,11 @@ def test_a_file_beside_its_config_and_a_config_that_names_no_class(tmp_path, con
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, converted, changes, message):
     with pytest.raises(nc.CheckpointError, match=message):
         from_pretrained(edited(converted(saved(tmp_path / "source", "llama"), "nvfp4"), **changes))
+
+
+def test_an_error_of_transformers_says_where_it_came_from(tmp_path):
+    with pytest.raises(KeyError, match=r"(?s)SILU.*describes in its config"):
+        from_pretrained(edited(saved(tmp_path, "llama"), hidden_act="SILU"))
 
 
 def test_bad_arguments_are_named(tmp_path):

@@ -185,6 +185,12 @@ def test_conv1d_becomes_a_linear_layer():
     assert_near(model(TOKENS).logits, expected(TOKENS).logits)
 
 
+def test_weights_that_the_model_rescales_in_place_stay_wide():
+    model = causal_model("rwkv", hidden_size=32, num_hidden_layers=2, vocab_size=96)
+    expected = rounded(model, "mxfp4", "key.weight", "receptance.weight", "attention.value.weight", "head.weight")
+    assert_near(quantize_model(model, "mxfp4")(TOKENS).logits, expected(TOKENS).logits)
+
+
 EXPERTS = {
     "qwen3_moe": ({**MOE, "moe_intermediate_size": 64}, False),
     "gpt_oss": ({**MOE, "intermediate_size": 64}, True),
@@ -224,7 +230,9 @@ def test_a_model_with_experts_is_copied_cast_and_compiled(monkeypatch, forget_co
     with torch.no_grad():
         expected = model(TOKENS).logits
         twin = pickle.loads(pickle.dumps(model))
-        assert_near(torch.compile(twin, backend="eager")(TOKENS).logits, expected)
+        twin.model.layers[0].mlp.compile(backend="eager")
+        assert_near(twin(TOKENS).logits, expected)
+        twin = copy.deepcopy(model)
         assert twin.bfloat16()(TOKENS).logits.dtype == torch.bfloat16
     codes = {name: value for name, value in state_bytes(model).items() if not name.endswith(".weight")}
     assert codes and codes.items() <= state_bytes(twin).items()

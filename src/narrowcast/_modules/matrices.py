@@ -59,14 +59,18 @@ def decode(matrix: Matrix, dtype: Any) -> Tensor:
 
 def look_up(matrix: Matrix, indices: Tensor, dtype: Any) -> Tensor:
     """As `torch.nn.functional.embedding`. Only the wanted rows are decoded, where the scales allow that."""
-    table = matrix[0]
-    if len(matrix) > 1 or not isinstance(table, Quantized) or table.swizzled:
+    if not can_gather_rows(matrix):
         return torch.nn.functional.embedding(indices, decode(matrix, dtype))
-    values = dequantize(_gather_rows(table, indices.reshape(-1)), dtype=dtype)
-    return values.reshape(*indices.shape, table.shape[1])
+    values = dequantize(gather_rows(matrix, indices.reshape(-1)), dtype=dtype)
+    return values.reshape(*indices.shape, values.shape[1])
 
 
-def _gather_rows(table: Quantized, rows: Tensor) -> Quantized:
+def can_gather_rows(matrix: Matrix) -> bool:
+    return len(matrix) == 1 and isinstance(matrix[0], Quantized) and not matrix[0].swizzled
+
+
+def gather_rows(matrix: Matrix, rows: Tensor) -> Quantized:
+    (table,) = matrix
     scheme, arrays = table.scheme, arrays_of(table)
     rows_of_blocks = rows
     if scheme.block and scheme.block[0] != 1:

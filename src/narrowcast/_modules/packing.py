@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from narrowcast._api.quantized import Quantized
+from narrowcast._checkpoint.models.architectures import Architecture, RunFinder, run_finder
 from narrowcast._modules.holder import HeldWeight, Holder, weight_property
 from narrowcast._modules.layers import Embedding, Linear
 from narrowcast._modules.matrices import Tensor
@@ -45,6 +46,11 @@ def is_conv1d(module: Module) -> bool:
     """Whether it is transformers' Conv1D: a linear layer whose weight is stored as (inputs, outputs)."""
     kind = type(module)
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def rewritten_finder(architecture: Architecture) -> RunFinder:
+    """Tells, by its name, a weight that the model's own code changes in place. Such a one cannot be packed."""
+    return run_finder(architecture.listed("rewritten", "transformers"))
 
 
 def pack(tensor: PackedTensor, places: list[Place]) -> None:

@@ -44,18 +44,13 @@ def from_pretrained(src: PathLike, *, device: Any = None, dtype: Any = None) -> 
         # A device that is not there should fail now, and not after the weights are read.
         device = torch.empty(0, device=find_device(device)).device
     stored = _open(src)
-    dtype = dtype or getattr(torch, stored.format.name)
-    model_class, config = _class_and_config(transformers, stored)
-    model, findings = _loader(transformers, model_class)(
-        None,
-        config=config,
-        generation_config=_generation_config(transformers, model_class, stored.source),
-        state_dict=unread_weights(stored, dtype),
-        dtype=dtype,
-        output_loading_info=True,
-        # Otherwise its error only refers to a log. `_check_complete` names the weight.
-        ignore_mismatched_sizes=True,
-    )
+    try:
+        model, findings = _build(transformers, stored, dtype or getattr(torch, stored.format.name))
+    except Exception as error:
+        # A bad setting may give only a KeyError with its value.
+        if not isinstance(error, CheckpointError):
+            error.add_note(f"This was while transformers built the model that {src} describes in its config.")
+        raise
     _check_complete(stored.source, model, findings)
     for parameter, places in places_of_parameters(model):
         if isinstance(parameter, PackedTensor):
@@ -99,6 +94,21 @@ def _open(src: PathLike) -> Model:
     if stored.kind != ModelKind.TRANSFORMERS:
         raise source.fault(f"is {stored.kind.value}; from_pretrained needs a folder with transformers' config.json")
     return stored
+
+
+def _build(transformers: ModuleType, stored: Model, dtype: Any) -> Any:
+    """The model, with a PackedTensor for each packed parameter, and what transformers found amiss."""
+    model_class, config = _class_and_config(transformers, stored)
+    return _loader(transformers, model_class)(
+        None,
+        config=config,
+        generation_config=_generation_config(transformers, model_class, stored.source),
+        state_dict=unread_weights(stored, dtype),
+        dtype=dtype,
+        output_loading_info=True,
+        # Otherwise its error only refers to a log. `_check_complete` names the weight.
+        ignore_mismatched_sizes=True,
+    )
 
 
 def _folder_of(source: Source) -> Path:

@@ -10,9 +10,10 @@ import torch
 from narrowcast._api.arguments import one_of
 from narrowcast._api.blocks import quantize
 from narrowcast._checkpoint.disk.user_input import checked_globs
+from narrowcast._checkpoint.models.architectures import Architecture
 from narrowcast._modules.matrices import Tensor
 from narrowcast._modules.packed_tensor import PackedTensor
-from narrowcast._modules.packing import Module, Place, is_conv1d, pack, places_of_parameters
+from narrowcast._modules.packing import Module, Place, is_conv1d, pack, places_of_parameters, rewritten_finder
 from narrowcast._modules.save_guard import guard_against_saving
 from narrowcast._spec.schemes import Scheme, get_scheme, rules_for
 
@@ -37,12 +38,17 @@ def quantize_model(
         if not any(_matches(glob, place) for _, places in parameters for place in places):
             warnings.warn(f"skip: {glob} matches no weight (a glob must match a whole name)", stacklevel=2)
 
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    is_rewritten = rewritten_finder(Architecture({str(getattr(config, "model_type", "")) for config in configs}, ()))
+
     # Everything that can fail, for want of memory say, comes before the first change to the model.
     quantized = []
     for weight, places in parameters:
-        is_skipped = any(_matches(glob, place) for glob in globs for place in places)
+        is_skipped = any(_matches(glob, place) for glob in globs for place in places) or is_rewritten(places[0].path)
+        if is_skipped or not _is_ordinary(weight):
+            continue
         orders = {_is_transposed(weight, place) for place in places}
-        if is_skipped or not _is_ordinary(weight) or orders not in ({True}, {False}):
+        if None in orders or len(orders) > 1:
             continue
         try:
             quantized.append((_quantize(weight.detach(), bool(orders.pop()), scheme, rule), places))
@@ -68,7 +74,7 @@ def _is_transposed(weight: Tensor, place: Place) -> bool | None:
     """Whether the weight's last axes are (inputs, outputs). None if it is no weight of a linear layer or of experts."""
     module = place.module
     if place.name == "weight" and isinstance(module, torch.nn.Linear):
-        return False if _is_ordinary(weight) and weight.ndim == 2 else None
+        return False
     if place.name == "weight" and is_conv1d(module):
         return True
     if type(module).__name__.endswith("Experts") and weight.ndim == 3 and place.name.endswith(("_proj", "weight")):

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, as transformers' loader takes them: each is read when it is indexed, and none is decoded."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +16,10 @@ from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor as StoredTensor
 from narrowcast._checkpoint.tensors.windows import Window, areas
+from narrowcast._modules.loaded_tensor import LoadedTensor
 from narrowcast._modules.matrices import Matrix, Tensor
 from narrowcast._modules.packed_tensor import PackedTensor
+from narrowcast._modules.packing import rewritten_finder
 from narrowcast._spec.formats import FLOAT32, has_infinity, is_narrow
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
@@ -34,27 +35,14 @@ class Unread:
         return self.read()[index]
 
 
-class _LoadedTensor(PackedTensor):
-    """What transformers decodes while it loads stays wide, and the user should know."""
-
-    def decoded_for(self, function: Any) -> Tensor:
-        # It compares tied weights that are both in the checkpoint, and keeps no copy.
-        if function is not torch.ops.aten.equal.default:
-            warnings.warn(
-                "transformers rearranges some of this model's weights in a way that their codes cannot follow, "
-                "so those are held wide",
-                stacklevel=1,
-            )
-        return super().decoded_for(function)
-
-
 def unread_weights(model: Model, dtype: Any) -> dict[str, Unread]:
     """By their names in the checkpoint. Packed tensors stand for ones of `dtype`."""
-    weights = {}
+    weights, is_rewritten = {}, rewritten_finder(model.architecture)
     for name, tensor in model.tensors.items():
-        if len(tensor.shape) in (2, 3) and tensor.size and tensor.scheme:
+        may_be_packed = len(tensor.shape) in (2, 3) and tensor.size > 0 and not is_rewritten(name)
+        if may_be_packed and tensor.scheme:
             weights[name] = Unread(functools.partial(_read_scaled, tensor, dtype))
-        elif _is_cast_weight(tensor, model):
+        elif may_be_packed and _is_cast_weight(tensor, model):
             weights[name] = Unread(functools.partial(_read_cast, tensor, bool(model.is_transposed(tensor)), dtype))
         else:
             weights[name] = Unread(functools.partial(_read_wide, tensor))
@@ -64,7 +52,7 @@ def unread_weights(model: Model, dtype: Any) -> dict[str, Unread]:
 
 
 def _read_scaled(tensor: StoredTensor, dtype: Any) -> PackedTensor:
-    return _LoadedTensor(list(_matrices(tensor)), tensor.shape, tensor.transposed, dtype, "cpu")
+    return LoadedTensor(list(_matrices(tensor)), tensor.shape, tensor.transposed, dtype, "cpu")
 
 
 def _matrices(tensor: StoredTensor) -> Iterator[Matrix]:
@@ -95,7 +83,7 @@ def _is_cast_weight(tensor: StoredTensor, model: Model) -> bool:
     format = tensor.format
     if format is None or not is_narrow(format) or format.min >= 0 or tensor.scheme:
         return False
-    return tensor.size > 0 and model.role(tensor) != Role.OTHER
+    return model.role(tensor) != Role.OTHER
 
 
 def _read_cast(tensor: StoredTensor, transposed: bool, dtype: Any) -> PackedTensor:
@@ -109,14 +97,15 @@ def _read_cast(tensor: StoredTensor, transposed: bool, dtype: Any) -> PackedTens
         codes = encode(values, tensor.format, packing="lsb", overflow=overflow)
         arrays = {"data": codes, "scales": torch.ones((), dtype=torch.float32, device="cpu")}
         matrices.append((unchecked_quantized(scheme, tuple(values.shape), arrays),))
-    return _LoadedTensor(matrices, tensor.shape, transposed, dtype, "cpu")
+    return LoadedTensor(matrices, tensor.shape, transposed, dtype, "cpu")
 
 
 def _read_wide(tensor: StoredTensor) -> Tensor:
     storage = tensor.pieces[0]
     if not tensor.size:
         return torch.empty(tensor.shape, device="cpu")
-    if tensor.format is None or (storage.shape == tensor.shape and not (tensor.transposed or is_narrow(tensor.format))):
+    is_encoded = tensor.format is not None and is_narrow(tensor.format)
+    if storage.shape == tensor.shape and not (tensor.transposed or is_encoded):
         values = read_whole(storage.data).view(storage.data.tagged_dtype)
         return from_numpy(values, None).reshape(tensor.shape)
     matrices = torch.stack([from_numpy(tensor.values(area, tensor.transposed), None) for area in areas(tensor.grid)])
