@@ -76,8 +76,12 @@ extern "C" void launch(const Arguments* arguments, u32 x, u32 y, u32 z) {
                 run_cluster([] { narrowcast_linear(*given); }, first);
 }
 """
-_MULTIPROCESSORS = 4
-"""So few that small matrices are cut as large ones are on a GPU."""
+_MACHINES = {
+    # With so few multiprocessors, small matrices are cut as large ones are on a GPU.
+    "sm_80": linear_schedule.Machine(80, 2, 99 * 1024, has_warpgroups=False),
+    "sm_90": linear_schedule.Machine(90, 2, 227 * 1024, has_warpgroups=True),
+    "sm_100a": linear_schedule.Machine(100, 4, 227 * 1024, has_warpgroups=False),
+}
 
 
 def _modelled(assembly):
@@ -115,11 +119,11 @@ class ModelledCuda(Backend):
 
     def fuses_product(self, product, rows, library_is_quick):
         # As with torch's bfloat16 on a GPU. Many rows would only repeat the same tiles, slowly.
-        return linear_schedule.fuses(rows, 80, library_is_quick=True)
+        return linear_schedule.fuses(rows, _MACHINES[self.schedule.target.name], library_is_quick=True)
 
     def prepare_product(self, product, sizes, memory):
         target = self.schedule.target
-        layout = linear_schedule.layout_for(product, sizes, _MULTIPROCESSORS, has_clusters=target.name != "sm_80")
+        layout = linear_schedule.layout_for(product, sizes, _MACHINES[target.name])
 
         def run(operands):
             addresses = [memory.address(operands[name]) for name in product.buffers]

@@ -7,8 +7,8 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._backends.cuda import backend as cuda
-from narrowcast._backends.cuda import driver as binding
 from narrowcast._backends.cuda import compiler
+from narrowcast._backends.cuda import driver as binding
 from tests import oracle
 from tests.api.harness import Backend, Substitute, only
 from tests.frameworks.calls import assert_all_right, call_all
@@ -28,7 +28,7 @@ def loaded_images(capability, call):
     def query(function, kind, *arguments):
         if function == "cuDeviceGetAttribute":
             major, minor = divmod(capability, 10)
-            return {75: major, 76: minor, 16: 132}[arguments[0]]
+            return {75: major, 76: minor, 16: 132, 97: 99 * 1024}[arguments[0]]
         if function == "cuModuleLoadData":
             images.append(arguments[0])
         return 1

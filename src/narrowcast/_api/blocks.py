@@ -79,6 +79,11 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
         if isinstance(q, Returnable):
             q.refuse()
         raise TypeError(f"q must be a Quantized, not {type(q).__name__}")
+    return dequantize_lifted(q, dtype, out, 1, backend)
+
+
+def dequantize_lifted(q: Quantized, dtype: FormatLike, out: Array, lift: float, backend: str | None = None) -> Array:
+    """See `Dequantize.lift`."""
     library, data, strides = array_adopters.get(type(q.data), adopt_view)(q.data)
     operands = {"data": data}
     types = [("data", data.dtype, data.shape, strides)]
@@ -87,7 +92,7 @@ def dequantize(q: Quantized, *, dtype: FormatLike = "float32", out: Array = None
             array, strides = adopt_beside(name, given, library, "data")
             operands[name] = array
             types.append((name, array.dtype, array.shape, strides))
-    result, run = _plan_dequantize(library, q.scheme, q.shape, q.swizzled, tuple(types), dtype, backend)
+    result, run = _plan_dequantize(library, q.scheme, q.shape, q.swizzled, tuple(types), dtype, lift, backend)
     if out is None:
         out = result.allocate()
     else:
@@ -105,6 +110,7 @@ def _plan_dequantize(
     swizzled: bool,
     types: tuple[tuple[str, Any, Shape, Shape | None], ...],
     dtype: FormatLike,
+    lift: float,
     backend: Any,
 ) -> tuple[Result, Run]:
     """`types` has the name, dtype, shape and strides of each part."""
@@ -118,5 +124,5 @@ def _plan_dequantize(
     parts = {name: ArrayType(library, held, tuple(lengths), strides) for name, held, lengths, strides in types}
     views, copied = views_and_copies(parts)
     matrices, block = arrange(scheme, shape, keeps_rows=swizzled or bool(views))
-    launch = chosen.schedule.dequantize(Dequantize(scheme, block, format, swizzled), Arrays(matrices, views))
+    launch = chosen.schedule.dequantize(Dequantize(scheme, block, format, swizzled, lift), Arrays(matrices, views))
     return result, copying_first(copied, library, prepare(chosen, library, launch))

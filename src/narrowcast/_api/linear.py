@@ -8,8 +8,8 @@ from narrowcast import _hooks
 from narrowcast._api.arguments import adopt_beside
 from narrowcast._api.dispatch import is_compiling, is_watched
 from narrowcast._api.inputs import ArrayType, copying_first
-from narrowcast._api.linear_strips import multiply_in_strips
-from narrowcast._api.plans import backend_for, cached
+from narrowcast._api.linear_strips import StripProduct
+from narrowcast._api.plans import backend_for, cached, skip
 from narrowcast._api.quantized import Quantized, check_parts
 from narrowcast._api.results import Result
 from narrowcast._api.traced import Traced
@@ -88,18 +88,33 @@ def _plan(
     result = Result(library, (*x.shape[:-1], shape[0]), x.dtype)
     chosen = backend_for(library, backend)
     if not chosen:
-        return result, lambda operands: None
-    rows = math.prod(x.shape[:-1])
-    is_fused = chosen.fuses_product(product, rows, library.multiplies_quickly(x.dtype))
+        return result, skip
+    rows, is_quick = math.prod(x.shape[:-1]), library.multiplies_quickly(x.dtype)
+    is_fused = chosen.fuses_product(product, rows, is_quick)
     if 0 in result.shape:
-        return result, lambda operands: None
-    pitches = {f"{name}_pitch": _pitch(part) for name, part in parts.items() if len(part.shape) == 2}
-    has_rows = None not in pitches.values() and not (swizzled and parts["scales"].strides)
-    if not (is_fused and has_rows and shape[1] and max(rows, *shape) < LONGEST_AXIS):
-        return result, lambda operands: multiply_in_strips(library, product, shape, operands)
-    sizes = Sizes(rows, *shape, **{name: pitch or 0 for name, pitch in pitches.items()})
+        return result, skip
+    if (sizes := _sizes(rows, shape, parts, swizzled)) is None:
+        return result, StripProduct(library, product, shape, FLOAT32)
     copied = [name for name, array in (("x", x), ("bias", bias)) if array and array.strides is not None]
-    return result, copying_first(copied, library, chosen.prepare_product(product, sizes, library))
+    if is_fused:
+        return result, copying_first(copied, library, chosen.prepare_product(product, sizes, library))
+    if not is_quick:
+        return result, StripProduct(library, product, shape, FLOAT32)
+    repair = chosen.prepare_repair(product, sizes, library)
+    return result, StripProduct(library, product, shape, product.x, repair and copying_first(copied, library, repair))
+
+
+def _sizes(rows: int, shape: Shape, parts: dict[str, ArrayType], swizzled: bool) -> Sizes | None:
+    """None for what our own kernels cannot walk. `dequantize` can."""
+    if not shape[1] or max(rows, *shape) >= LONGEST_AXIS or (swizzled and parts["scales"].strides):
+        return None
+    pitches = {}
+    for name, part in parts.items():
+        if len(part.shape) == 2:
+            if not part.view.has_contiguous_rows or part.view.strides[0] < 0:
+                return None
+            pitches[f"{name}_pitch"] = part.view.strides[0]
+    return Sizes(rows, *shape, **pitches)
 
 
 def _format_of(name: str, array: ArrayType) -> Format:
@@ -115,9 +130,3 @@ def _check_shapes(x: ArrayType, shape: Shape, bias: ArrayType | None) -> None:
         raise ValueError(f"x must have shape (..., {shape[1]}) for a weight of shape {shape}, not {x.shape}")
     if bias and bias.shape != shape[:1]:
         raise ValueError(f"bias must have shape ({shape[0]},) for a weight of shape {shape}, not {bias.shape}")
-
-
-def _pitch(part: ArrayType) -> int | None:
-    """The bytes from one row to the next. None unless each row is contiguous, and they run forwards."""
-    (_, columns), (pitch, step), itemsize = part.view
-    return pitch if pitch >= 0 and (columns == 1 or step == itemsize) else None

@@ -68,7 +68,7 @@ class CupyLibrary(Library):
 
     def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> None:
         with self._current():
-            for rows, values in strips:
+            for rows, values, _ in strips:
                 out[:, rows] = x @ values.T
             if bias is not None:
                 out += bias

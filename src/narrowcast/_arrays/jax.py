@@ -100,7 +100,7 @@ class DeviceLibrary(Library):
     def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> Array:
         with jax.ensure_compile_time_eval():
             # By default JAX would round float32 operands to 11 bits.
-            sums = jnp.hstack([jnp.matmul(x, values.T, precision="highest") for _, values in strips])
+            sums = jnp.hstack([jnp.matmul(x, values.T, precision="highest") for _, values, _ in strips])
             return sums if bias is None else sums + bias
 
     def read(self, array: Array, start: int, size: int) -> bytes:

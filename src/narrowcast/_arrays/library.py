@@ -20,6 +20,8 @@ class Strip(NamedTuple):
 
     rows: slice
     values: Array
+    lift: float
+    """How many times too large they are. It is 1 unless the library `multiplies_quickly`."""
 
 
 def decline(outs: Sequence[Any], inputs: Sequence[Any]) -> bool:
@@ -76,7 +78,7 @@ class Library(ABC):
     def permute(self, array: Array, axes: Shape) -> Array: ...
 
     def multiplies_quickly(self, dtype: Any) -> bool:
-        """Whether `multiply` is at its quickest in this dtype, and that has float32's range. It always takes float32."""
+        """Whether `multiply` is at its quickest in this 16-bit dtype. It always takes float32."""
         return False
 
     @abstractmethod

@@ -39,7 +39,7 @@ class NumpyLibrary(Library):
 
     def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> None:
         with np.errstate(all="ignore"):
-            for rows, values in strips:
+            for rows, values, _ in strips:
                 np.matmul(x, values.T, out=out[:, rows])
             if bias is not None:
                 out += bias

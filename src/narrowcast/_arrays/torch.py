@@ -60,11 +60,12 @@ class TorchLibrary(Library):
     def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> None:
         # Autocast leaves alone a call that is given `out`.
         with torch.no_grad():
-            for rows, values in strips:
+            for rows, values, lift in strips:
+                columns = out[:, rows]
                 if bias is None:
-                    torch.mm(x, values.T, out=out[:, rows])
+                    torch.addmm(columns, x, values.T, beta=0, alpha=1 / lift, out=columns)
                 else:
-                    torch.addmm(bias[rows], x, values.T, out=out[:, rows])
+                    torch.addmm(bias[rows], x, values.T, alpha=1 / lift, out=columns)
 
     def read(self, array: Array, start: int, size: int) -> bytes:
         flat = array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
@@ -141,7 +142,8 @@ class CudaLibrary(TorchLibrary):
         self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.device.ordinal)  # type: ignore[method-assign]
 
     def multiplies_quickly(self, dtype: Any) -> bool:
-        return dtype is torch.bfloat16 and torch.cuda.get_device_capability(self._torch_device) >= (8, 0)
+        oldest = {torch.float16: (7, 0), torch.bfloat16: (8, 0)}.get(dtype)
+        return oldest is not None and torch.cuda.get_device_capability(self._torch_device) >= oldest
 
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         on_current_device = functools.partial(_guards._empty_strided_cuda, *_sizes_and_strides(shape), dtype)

@@ -84,3 +84,7 @@ class Backend(ABC, Generic[Program]):
     def prepare_product(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
         """As `prepare`, for a product that it fuses. No size is zero."""
         raise NotImplementedError
+
+    def prepare_repair(self, product: Product, sizes: Sizes, memory: Memory) -> Run | None:
+        """What works out again each result that is not finite, after the library's product. None if there is none."""
+        return None

@@ -7,13 +7,17 @@ saturates or rounds to a subnormal, so scales that could give one count as *unus
 """
 
 import math
+from functools import reduce
+from operator import or_
 
 from narrowcast._codecs import exponents, packing
 from narrowcast._codecs.conversion import to_float32
 from narrowcast._ir.types import BOOL, F32, U8, U32
 from narrowcast._ir.values import Value, constant
 from narrowcast._spec.formats import E8M0, FLOAT32, FloatFormat, Format, least_positive
-from narrowcast._spec.schemes import AsymmetricScheme, Scheme
+from narrowcast._spec.schemes import Scheme
+
+_MAGNITUDE = 0x7FFFFFFF
 
 LIFT = 2.0**32
 LEAST_USUAL, MOST_USUAL = 2.0**-80, 2.0**17
@@ -43,36 +47,43 @@ def _bits_of_limit(limit: float) -> int:
 
 
 def unusual_scales(values: Value, format: Format, unit: float) -> tuple[Value, Value]:
-    """Whether any of the `scale_values` is too small, and whether any is too large.
+    """Which of the `scale_values` are too small, and which are too large.
 
     A scale of zero is exact. NaN may count as too large. If not, it will show in the result.
     """
     least, most = LEAST_USUAL / unit, MOST_USUAL / unit
-    magnitudes, never = values.raw & 0x7FFFFFFF, constant(0, BOOL)
+    magnitudes, never = values.raw & _MAGNITUDE, constant(0, BOOL, values.lanes)
     if format == E8M0:
-        return (magnitudes < _bits_of_limit(least)).any(), (magnitudes > _bits_of_limit(most)).any()
+        return magnitudes < _bits_of_limit(least), magnitudes > _bits_of_limit(most)
+    is_small = _is_between_zero_and(least, magnitudes) if least_positive(format) < least else never
+    return is_small, magnitudes > _bits_of_limit(most) if format.max > most else never
+
+
+def _is_between_zero_and(limit: float, magnitudes: Value) -> Value:
     # Taking 1 from zero wraps.
-    is_small = (magnitudes - 1 < _bits_of_limit(least) - 1).any() if least_positive(format) < least else never
-    return is_small, (magnitudes > _bits_of_limit(most)).any() if format.max > most else never
+    return magnitudes - 1 < _bits_of_limit(limit) - 1
 
 
 def unusual_blocks(scheme: Scheme, packed: Value, scales: Value, zero_points: Value | None = None) -> Value:
-    """Whether a run of codes, which fill whole words, may be wrong in a quick product. It takes float32 values."""
+    """Whether a run of codes may be wrong in a quick product. It takes its blocks' parts as float32 values."""
     element = scheme.element
     is_small, is_large = unusual_scales(scales, scheme.scale, unit(element))
-    if isinstance(scheme, AsymmetricScheme):
-        assert zero_points is not None
-        is_slight = (zero_points.raw & 0x7FFFFFFF) - 1 < _bits_of_limit(unit(element) * 2.0**-20)
-        return is_small | is_large | is_slight.any()
-    # Every block of zeros has a tiny scale, and those are common.
-    return (is_small & _has_nonzero(packed, element)) | is_large
+    if zero_points is not None:
+        is_slight = _is_between_zero_and(unit(element) * 2.0**-20, zero_points.raw & _MAGNITUDE)
+        return (is_small | is_large | is_slight).any()
+    if is_small.uniform is None:
+        # Every block of zeros has a tiny scale, and those are common.
+        is_small &= _has_nonzero(packed, element, scales.lanes)
+    is_unusual = is_small | is_large
+    return is_unusual.any() if is_unusual.uniform is None else constant(0, BOOL)
 
 
-def _has_nonzero(packed: Value, element: Format) -> Value:
+def _has_nonzero(packed: Value, element: Format, blocks: int) -> Value:
+    """A lane for each block."""
     has_negative_zero = isinstance(element, FloatFormat) and element.specials != "fnuz"
     counted = (1 << (element.bits - has_negative_zero)) - 1
     masks = packing.pack(constant(counted, U8, packed.lanes * 8 // element.bits), element.bits, "lsb")
-    words = packed.bitcast(U32) & masks.bitcast(U32)
-    while words.lanes % 2 == 0:
-        words = words[: words.lanes // 2] | words[words.lanes // 2 :]
-    return (words > 0).any()
+    type = U8 if packed.lanes // blocks % 4 else U32
+    pieces = packed.bitcast(type)
+    each = pieces.lanes // blocks
+    return reduce(or_, [pieces[place::each] & masks.bitcast(type)[place::each] for place in range(each)]) > 0

@@ -1,14 +1,13 @@
 """`gradient @ dequantize(weight)`, which is the gradient of `linear`. It decodes a strip of the weight at a time."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from narrowcast._api.blocks import dequantize
-from narrowcast._api.quantized import Quantized, arrays_of, unchecked_quantized
-from narrowcast._api.swizzle import unswizzled_arrays
+from narrowcast._api.quantized import Quantized
+from narrowcast._api.strips import strips_of
 
 # Each strip costs a pass over the float32 sums, which only a tall one makes up for on a GPU.
 _STRIP_BYTES_ON_GPU = 2**26
@@ -29,7 +28,7 @@ def transposed_product(gradient: Any, weight: Quantized) -> Any:
     decoded = torch.empty((min(height, outputs), columns), dtype=dtype, device=gradient.device)
     sums = None
     with torch.autocast(gradient.device.type, enabled=False):
-        for start, strip in _strips(weight, height):
+        for start, strip in strips_of(weight, height):
             rows = strip.shape[0]
             values = dequantize(strip, dtype=dtype, out=decoded[:rows])
             sums = _add_product(sums, matrix.narrow(1, start, rows).to(dtype), values)
@@ -54,19 +53,3 @@ def _add_product(sums: Any, left: Any, right: Any) -> Any:
         return torch.mm(left, right) if sums is None else sums.addmm_(left, right)
     product = torch.mm(left, right, out_dtype=torch.float32)
     return product if sums is None else sums.add_(product)
-
-
-def _strips(weight: Quantized, height: int) -> Iterator[tuple[int, Quantized]]:
-    """Views of at most `height` rows, each with the number of its first row."""
-    scheme, (outputs, columns) = weight.scheme, weight.shape
-    # Swizzled scales can be cut only after every 128 rows of blocks.
-    plain = unchecked_quantized(scheme, weight.shape, unswizzled_arrays(weight))
-    block_height = outputs if scheme.block is None or scheme.block[0] < 0 else scheme.block[0]
-    band_height = max(1, height // block_height) * block_height
-    for band_start in range(0, outputs, band_height):
-        band = plain[band_start : band_start + band_height]
-        # A band is taller than a strip only if it is one row of blocks. Its strips then share its scales.
-        for start in range(0, band.shape[0], height):
-            data = band.data[start : start + height]
-            arrays = arrays_of(band) | {"data": data}
-            yield band_start + start, unchecked_quantized(scheme, (len(data), columns), arrays)

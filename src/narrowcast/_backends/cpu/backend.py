@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from narrowcast import _settings

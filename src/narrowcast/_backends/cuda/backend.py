@@ -9,6 +9,7 @@ from narrowcast._backends.cuda import linear_schedule
 from narrowcast._backends.cuda.compiler import architecture_for, compile_source, kernel_source
 from narrowcast._backends.cuda.driver import Gpu, Grid
 from narrowcast._backends.cuda.linear_layout import ArrayFit, Layout
+from narrowcast._backends.cuda.linear_schedule import Machine
 from narrowcast._backends.cuda.linear_source import KERNEL_NAME, linear_source
 from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
@@ -16,17 +17,23 @@ from narrowcast._backends.locking import tracing_lock
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
 from narrowcast._kernels.linear.product import Product, Sizes
+from narrowcast._kernels.linear.repair import RESULTS_IN_AN_ITEM, repair_kernel
 from narrowcast._kernels.work import Launch
+from narrowcast._lowering.pipeline import lower_kernel
 from narrowcast._spec.numbers import ceiling_divide
 
 _LARGEST_GRID = 2**31 - 1
+_REPAIR_THREADS = 256
 
 
 class CudaBackend(Backend[int]):
     def __init__(self, ordinal: int, native: bool) -> None:
         self._gpu = Gpu(ordinal)
         self.architecture = architecture_for(self._gpu.capability)
-        self._capability = int(self.architecture.partition("_")[2].rstrip("a"))
+        capability = int(self.architecture.partition("_")[2].rstrip("a"))
+        has_warpgroups = self.architecture == "sm_90" and native
+        self._machine = Machine(capability, self._gpu.multiprocessors, self._gpu.shared_bytes, has_warpgroups)
+        self._repair_program = functools.cache(self._compile_repair)
         self._product_program = functools.cache(self._compile_product)
         super().__init__(CudaSchedule(cuda_target(self.architecture.replace("compute_", "sm_"), native)))
 
@@ -58,7 +65,7 @@ class CudaBackend(Backend[int]):
         return run
 
     def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
-        return linear_schedule.fuses(rows, self._capability, library_is_quick)
+        return linear_schedule.fuses(rows, self._machine, library_is_quick)
 
     def _compile_product(self, layout: Layout, fit: ArrayFit) -> int:
         # The suffix allows the instructions that only Hopper has.
@@ -67,14 +74,15 @@ class CudaBackend(Backend[int]):
         return self._gpu.load(image, KERNEL_NAME, layout.shared_bytes)
 
     def prepare_product(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
-        is_hopper_or_later = self._capability >= 90
-        layout = linear_schedule.layout_for(product, sizes, self._gpu.multiprocessors, has_clusters=is_hopper_or_later)
+        layout = linear_schedule.layout_for(product, sizes, self._machine)
 
         def kernel_for(are_aligned: bool) -> int:
             with tracing_lock:
                 return self._product_program(layout, layout.fit(sizes, are_aligned))
 
-        grid = Grid(layout.grid(sizes), layout.threads, layout.shared_bytes, layout.cut.splits, is_hopper_or_later)
+        grid = Grid(
+            layout.grid(sizes), layout.threads, layout.shared_bytes, layout.cut.splits, self._machine.has_clusters
+        )
         start, numbers = self._gpu.launcher(kernel_for, grid, memory), as_words(sizes)
         pack = struct.Struct(f"{len(product.buffers)}Q{len(numbers)}s").pack
         address, arrays = memory.address, picker(product.buffers)
@@ -82,6 +90,26 @@ class CudaBackend(Backend[int]):
         def run(operands: Operands) -> None:
             addresses = [*map(address, arrays(operands))]
             start(addresses, pack(*addresses, numbers))
+
+        return run
+
+    def _compile_repair(self, product: Product, is_regular: bool) -> int:
+        return self.compile(lower_kernel(repair_kernel(product, is_regular, _REPAIR_THREADS), self.schedule.target))
+
+    def prepare_repair(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
+        results = sizes.rows * sizes.outputs
+        items = ceiling_divide(results, RESULTS_IN_AN_ITEM)
+
+        def kernel_for(are_aligned: bool) -> int:
+            with tracing_lock:
+                return self._repair_program(product, are_aligned and results % RESULTS_IN_AN_ITEM == 0)
+
+        grid = Grid((ceiling_divide(items, _REPAIR_THREADS), 1, 1), _REPAIR_THREADS)
+        start, arrays = self._gpu.launcher(kernel_for, grid, memory), picker([*product.buffers, "result"])
+
+        def run(operands: Operands) -> None:
+            addresses = [*map(memory.address, arrays(operands))]
+            start(addresses, as_words([items, *addresses, *sizes]))
 
         return run
 

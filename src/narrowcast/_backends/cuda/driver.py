@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from narrowcast._backends.base import Memory
 from narrowcast._errors import BackendError
 
-_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
 _MOST_DYNAMIC_SHARED_BYTES = 8
 _CLUSTER_DIMENSIONS, _PROGRAMMATIC_SERIALIZATION = 4, 6
 _OVERLAPS_IN_GRAPHS = 12030
@@ -74,9 +74,9 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         _check(_driver().cuInit(0), "start")
         device = _query("cuDeviceGet", ctypes.c_int, ordinal)
-        major, minor, self.multiprocessors = (
+        major, minor, self.multiprocessors, self.shared_bytes = (
             _query("cuDeviceGetAttribute", ctypes.c_int, key, device)
-            for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSORS)
+            for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSORS, _MOST_SHARED_BYTES)
         )
         self.capability: int = 10 * major + minor
         self._context = _query("cuDevicePrimaryCtxRetain", _Pointer, device)

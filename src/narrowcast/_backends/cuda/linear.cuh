@@ -9,6 +9,7 @@
 constexpr u32 LINE_TILES = (LINES + 7) / 8, ROWS = LINES / X_TERMS;
 constexpr u32 QUAD_RUN = 4 * RUN, QUAD_BYTES = QUAD_RUN * BITS / 8, STEP_BYTES = STEP * BITS / 8;
 constexpr u32 X_PIECES = GROUP * X_ITEM_BYTES / 16, TERM_PIECES = GROUP / 8;
+constexpr u32 PREFETCHED_STEPS = 2;
 constexpr u32 X_TURNS = (ROWS * STEP / GROUP + THREADS - 1) / THREADS;
 static_assert(THREADS % OUTPUTS == 0, "each thread finishes the results of one output");
 
@@ -159,7 +160,7 @@ struct Thread {
         // A warpgroup's terms go where others of the warp had their groups.
         if constexpr (IN_WARPGROUPS) __syncwarp();
         share_out_x([&](u32 turn, Group group) { group.store_terms(stage, x_terms(copied[turn]).word); });
-        if constexpr (IN_WARPGROUPS && ABLATE != 3) show_to_warpgroups();
+        if constexpr (IN_WARPGROUPS) show_to_warpgroups();
     }
 
     INLINE Tile decode(const u8* stage, u32 slab, u32 tile, u32& is_unusual) const {
@@ -257,14 +258,14 @@ struct Thread {
         for (u32 turn = 0; turn < TURNS; turn++)
             if (output < outputs && row_at(turn) < ROWS && first_row + row_at(turn) < rows)
                 failed_turns |= u64(!store_quick_result(arguments, loaded, first_row + row_at(turn), output, as_bits(totals[turn]))) << turn;
-        for (u32 turn = 0; failed_turns && !ABLATE; turn++, failed_turns >>= 1)
+        for (u32 turn = 0; failed_turns; turn++, failed_turns >>= 1)
             if (failed_turns & 1) store_careful_result(arguments, first_row + row_at(turn), output);
         // Shared memory must last until the others have read it.
         if constexpr (SPLITS > 1) wait_for_other_splits();
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, THREAD_BLOCKS) narrowcast_linear(const GRID_CONSTANT Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) narrowcast_linear(const GRID_CONSTANT Arguments arguments) {
     __builtin_assume(threadIdx.x < THREADS);
     u8* const shared = shared_memory();
     const Thread thread{arguments};
@@ -293,9 +294,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREAD_BLOCKS) narrowcast_
         thread.convert_x(shared + stage);
         // Now all of this stage is there, and no warp is still reading the last.
         __syncthreads();
-        if (sources.step < end && ABLATE != 1) thread.start_copies(sources, shared + last_stage);
+        if (sources.step < end) thread.start_copies(sources, shared + last_stage);
         close_batch_of_copies();
-        if (ABLATE != 2) thread.add_step(shared + stage, sums, is_unusual);
+        thread.add_step(shared + stage, sums, is_unusual);
         last_stage = stage;
         stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
     }

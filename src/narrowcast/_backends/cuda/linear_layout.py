@@ -2,11 +2,11 @@
 
 A stage holds three things:
 
-    codes    a slab for each quad's run of the step, and in each slab, that run of every row of the weight
+    codes    for each row of the weight, the step's
     parts    for each row of the weight, the step's scales and then its zero points
     x        each line
 
-Each pitch is padded so that the threads which read together reach different banks.
+Threads that read together must reach different banks. A pitch is padded for that, unless linear.cuh swaps bytes.
 """
 
 import math
@@ -35,17 +35,12 @@ class Cut(NamedTuple):
     """Of each warp. Each is 16 rows of the weight."""
     output_warps: int
     column_warps: int
-    splits: int
+    splits: int = 1
     """How many thread blocks share a row of the weight."""
     runs: int = 1
     """Of each thread and row, in a step."""
-    stages: int = 4
-    thread_blocks: int = 1
-    """How many must fit in a multiprocessor."""
-    prefetched_steps: int = 0
-    in_warpgroups: int = 0
-    pad: int = 0
-    ablate: int = 0
+    stages: int = 2
+    in_warpgroups: bool = False
 
 
 class ArrayFit(NamedTuple):
@@ -107,7 +102,9 @@ class Layout(NamedTuple):
     def codes_pitch(self) -> int:
         bits = self.product.scheme.element.bits
         quad_bytes, step_bytes = 4 * self.run * bits // 8, self.step * bits // 8
-        return step_bytes if quad_bytes == _BANK_BYTES // 2 and not self.cut.pad else step_bytes + (quad_bytes - step_bytes) % _BANK_BYTES
+        if quad_bytes == _BANK_BYTES // 2:
+            return step_bytes
+        return step_bytes + (quad_bytes - step_bytes) % _BANK_BYTES
 
     @property
     def parts_start(self) -> int:
@@ -145,4 +142,6 @@ class Layout(NamedTuple):
             # Each value takes a kernel, so there are few.
             return next(size for size in (_LARGEST_COPY, 4, 1) if math.gcd(pitch, 16 if are_aligned else 1) >= size)
 
-        return ArrayFit(sizes.columns % self.step != 0, tuple((name, alignment(pitch)) for name, pitch in pitches.items()))
+        return ArrayFit(
+            sizes.columns % self.step != 0, tuple((name, alignment(pitch)) for name, pitch in pitches.items())
+        )

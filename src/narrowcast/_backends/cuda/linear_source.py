@@ -61,7 +61,9 @@ class _Functions:
                 size = load.attribute.size
                 place, (lowered,) = self._place_in_parts(part) + position * size, _loads_in(self._lowered(load))
                 to, offset, present = printer.emit([*self._lowered(place), *lowered.operands])
-                printer.line(f"copy<{size}, {alignment}, false>(parts + {to}, arguments.{part.name} + {offset}, {present});")
+                printer.line(
+                    f"copy<{size}, {alignment}, false>(parts + {to}, arguments.{part.name} + {offset}, {present});"
+                )
         head = "INLINE void copy_parts(const Arguments& arguments, u8* parts, u32 output, u32 column, u32 in_step)"
         return [f"{head} {{", *printer.lines, "}"]
 
@@ -109,7 +111,9 @@ class _Functions:
             *loader.lines,
             f"    return {_listed([loader.results[load][0] for load in loads])};",
             "}",
-            f"INLINE bool store_quick_result(const Arguments& arguments, {loaded} loaded, u32 row, u32 output, u32 total) {{",
+            "INLINE bool store_quick_result(",
+            f"    const Arguments& arguments, {loaded} loaded, u32 row, u32 output, u32 total",
+            ") {",
             *printer.lines,
             f"    return {returned};",
             "}",

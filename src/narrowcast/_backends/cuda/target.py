@@ -140,7 +140,10 @@ def _fused(kind: str) -> Instruction:
 def bfloat16_arithmetic() -> dict[tuple[str, Type], Instruction]:
     """What a product needs on Ampere too. Casts there are written without it."""
     total = "{ .reg .b32 ones; mov.b32 ones, 0x3f803f80; fma.rn.bf16x2 %0, %1, ones, %2; }"
-    return {("add", BF16): _ptx("add_by_fma_bf16x2", 2, total, "r", "r:a", "r:b"), ("multiply_add", BF16): _fused("bf16")}
+    return {
+        ("add", BF16): _ptx("add_by_fma_bf16x2", 2, total, "r", "r:a", "r:b"),
+        ("multiply_add", BF16): _fused("bf16"),
+    }
 
 
 def _pairs(architecture: int) -> dict[tuple[str, Type], Instruction]:

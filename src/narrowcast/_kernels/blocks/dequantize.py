@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowcast._codecs.blocks import BlockScales
+from narrowcast._codecs.conversion import cast
 from narrowcast._ir import memory
 from narrowcast._ir.types import F32, unsigned
 from narrowcast._ir.values import Value
@@ -14,7 +15,7 @@ from narrowcast._kernels.buffers import Buffer, Matrices
 from narrowcast._kernels.steps import Step
 from narrowcast._kernels.tiles import Tile
 from narrowcast._kernels.work import Work
-from narrowcast._spec.formats import Format
+from narrowcast._spec.formats import FLOAT32, Format
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
 
@@ -25,6 +26,8 @@ class Dequantize(Work):
     block: BlockShape
     format: Format
     swizzled: bool = False
+    lift: float = 1
+    """A power of two that multiplies the float32 values. Unless it is 1, they do not saturate in `format`."""
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -51,7 +54,10 @@ class Dequantize(Work):
                 parts[part.name] = span.load(part.name, unsigned(part.format.bits), self.swizzled and part.is_swizzled)
             elif part.per == "array":
                 parts[part.name] = memory.load_scalar(part.name, F32).raw
-        return BlockScales(self.scheme, parts).decode(step.load(data_buffer(self.scheme)), self.format)
+        blocks, codes = BlockScales(self.scheme, parts), step.load(data_buffer(self.scheme))
+        if self.lift == 1:
+            return blocks.decode(codes, self.format)
+        return cast(blocks.decode(codes, FLOAT32).bitcast(F32) * self.lift, FLOAT32, self.format)
 
     def effects(self, tile: Tile) -> Sequence[Value]:
         result = Buffer("result", self.format.bits)

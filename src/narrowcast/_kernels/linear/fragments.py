@@ -91,7 +91,7 @@ def weight_terms(product: Product, packed: Value, parts: Mapping[str, Value]) ->
 
 
 def _unscaled(packed: Value, element: Format) -> tuple[Value, float, Value]:
-    """Exact values in paired order, what the element's unit has become, and whether a code that is not finite was lost."""
+    """Exact values in paired order, what the unit has become, and whether an infinity or a NaN was lost."""
     paired, never = packing.unpack_in_pairs(packed, element.bits), constant(0, BOOL)
     if isinstance(element, IntFormat):
         return integers.steps_in_pairs(paired, element), 1, never

@@ -81,4 +81,4 @@ def block_offset(product: Product, part: Part, row: Value, column: Value) -> Val
         start = constant(0, U64) if block.rows == WHOLE else long(block_row) * memory.number(f"{part.name}_pitch")
         return start + long(block_column * itemsize)
     rows, columns = blocks_along(length_of("outputs"), block.rows), blocks_along(length_of("columns"), block.columns)
-    return swizzled_index(constant(0, U64), *map(long, (block_row, block_column, rows, columns))) * itemsize
+    return swizzled_index(constant(0, U64), long(block_row), long(block_column), long(rows), long(columns)) * itemsize

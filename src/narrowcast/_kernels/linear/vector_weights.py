@@ -22,7 +22,9 @@ class VectorWeights:
         if scales_each_sum(product):
             return
         scheme, unit = product.scheme, factors.unit(product.scheme.element)
-        scales, *zero_points = [factors.scale_values(run.block_codes(part), part.format) for part in product.block_parts]
+        scales, *zero_points = [
+            factors.scale_values(run.block_codes(part), part.format) for part in product.block_parts
+        ]
         self._factors = staging.factors_of(scales)
         is_unusual = factors.unusual_blocks(scheme, packed, scales, *zero_points)
         if zero_points:
