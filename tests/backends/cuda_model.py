@@ -15,9 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from narrowcast._backends.base import Backend
-from narrowcast._backends.cuda import linear_schedule
 from narrowcast._backends.cuda.compiler import kernel_source, packaged_source
-from narrowcast._backends.cuda.linear_source import linear_source
+from narrowcast._backends.cuda.linear import schedule as linear_schedule
+from narrowcast._backends.cuda.linear.source import linear_source
 from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
 
@@ -105,7 +105,7 @@ def _launcher(source, *options):
 @functools.cache
 def _product_launcher(layout, fit, target):
     source = linear_source(layout, fit, target)
-    source = source.replace(packaged_source("linear_instructions.cuh"), _PRODUCT_HEADER.read_text())
+    source = source.replace(packaged_source("linear/instructions.cuh"), _PRODUCT_HEADER.read_text())
     return _launcher(_ASSEMBLY.sub(_modelled, source) + _PRODUCT_LAUNCHER, f"-DSHARED_BYTES={layout.shared_bytes}")
 
 
@@ -119,7 +119,7 @@ class ModelledCuda(Backend):
 
     def fuses_product(self, product, rows, library_is_quick):
         # As with torch's bfloat16 on a GPU. Many rows would only repeat the same tiles, slowly.
-        return linear_schedule.fuses(rows, _MACHINES[self.schedule.target.name], library_is_quick=True)
+        return linear_schedule.fuses(product, rows, _MACHINES[self.schedule.target.name], library_is_quick=True)
 
     def prepare_product(self, product, sizes, memory):
         target = self.schedule.target

@@ -1,4 +1,4 @@
-// What linear_instructions.cuh has, on the host, as PTX describes it.
+// What linear/instructions.cuh has, on the host, as PTX describes it.
 //
 // A cluster's threads are coroutines. Each runs until it must wait for others, so the first warp gets as far ahead as
 // the barriers let it, and a missing barrier shows.
@@ -46,7 +46,7 @@ struct Copy { u8* to; const u8* from; u32 size, whole_size, batch; };
 constexpr u32 MOST_COPIES = 1024;
 static struct { Copy copies[MOST_COPIES]; u32 started, arrived, batches; } queues[CLUSTER_THREADS];
 
-template <u32 SIZE, bool> void start_copy(u8* to, const u8* from, u32 size) {
+template <u32 SIZE> void start_copy(u8* to, const u8* from, u32 size) {
     auto& queue = queues[place_in_cluster()];
     if (u64(to) % SIZE || u64(from) % SIZE || size > SIZE || queue.started - queue.arrived == MOST_COPIES) __builtin_trap();
     __builtin_memset(to, 0xFF, SIZE);

@@ -14,12 +14,12 @@ from narrowcast._backends.cpu import linear_schedule as cpu_schedule
 from narrowcast._backends.cpu.backend import CpuBackend
 from narrowcast._backends.cpu.compiler import assembly, named_processor
 from narrowcast._backends.cpu.printer import LlvmPrinter
-from narrowcast._backends.cuda import linear_schedule
 from narrowcast._backends.cuda.backend import CudaBackend
 from narrowcast._backends.cuda.compiler import compile_source, kernel_source
-from narrowcast._backends.cuda.linear_layout import Layout
-from narrowcast._backends.cuda.linear_schedule import Machine
-from narrowcast._backends.cuda.linear_source import linear_source
+from narrowcast._backends.cuda.linear import schedule as linear_schedule
+from narrowcast._backends.cuda.linear.layout import Layout
+from narrowcast._backends.cuda.linear.schedule import Machine
+from narrowcast._backends.cuda.linear.source import linear_source
 from narrowcast._backends.cuda.target import cuda_target
 from narrowcast._backends.selection import select_backend
 from narrowcast._ir.types import F64
@@ -35,7 +35,12 @@ from tests.oracle.inputs import normal
 from tests.oracle.weights import OWN_BLOCKS, OWN_ELEMENTS, WITH_ZERO_POINTS, random_weight
 
 CUTS = sorted(
-    {cut for lines in (2, 4, 8, 16, 32, 64) for has in (False, True) for cut in linear_schedule._cuts(lines, has)}
+    {
+        cut
+        for lines in (1, 4, 8, 16, 32, 64)
+        for flags in itertools.product((False, True), repeat=3)
+        for cut in linear_schedule._cuts(lines, *flags)
+    }
 )
 HOPPER = Machine(90, 132, 227 * 1024, has_warpgroups=True)
 MACHINES = {
@@ -62,7 +67,7 @@ def without_the_careful_way(backend):
         )
 
     with contextlib.ExitStack() as stack:
-        for module in ("_kernels.linear.vectors", "_backends.cuda.linear_source"):
+        for module in ("_kernels.linear.vectors", "_backends.cuda.linear.source"):
             stack.enter_context(mock.patch(f"narrowcast.{module}.careful_sum", lambda *_: constant(np.nan, F64)))
         if backend.name.startswith("model"):
             uncached = cuda_model._product_launcher.__wrapped__
@@ -96,14 +101,18 @@ def test_huge_scales_do_not_take_the_quick_way(backend):
     cut=range(len(CUTS)),
     scheme=("nvfp4", "mxfp8", "mxfp6_e3m2", "int4_group", "int8_channel"),
     dtype=DTYPES,
-    stages=(2, 3, 6),
+    stages=(2, 3, 4),
     columns=(2048, 1504),
 )
 def test_every_cut(backend, cut, scheme, dtype, stages, columns):
     """Only large matrices would be given most of them."""
     if backend.name == "cuda" and backend.torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper can run every cut")
+    dtype = "bfloat16" if CUTS[cut].lines == 1 else dtype
     layout = Layout(product_of(scheme, dtype), CUTS[cut])
+    if layout.shared_bytes > HOPPER.shared_bytes:
+        scheme = "int8_channel"
+        layout = Layout(product_of(scheme, dtype), CUTS[cut])
     layout = layout._replace(cut=layout.cut._replace(stages=min(stages, HOPPER.shared_bytes // layout.stage_bytes)))
     weight = random_weight(scheme, (layout.outputs + 3, columns))
     rows = layout.cut.lines // (1 if dtype == "bfloat16" else 2)

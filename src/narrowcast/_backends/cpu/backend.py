@@ -82,7 +82,7 @@ class CpuBackend(Backend[int]):
         return run_together if most_threads > 1 else run_alone
 
     def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
-        return linear_schedule.fuses(rows, library_is_quick)
+        return linear_schedule.fuses(rows, self.processor, library_is_quick)
 
     def prepare_product(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
         with tracing_lock:

@@ -10,8 +10,11 @@ from narrowcast._spec.formats import E4M3
 from narrowcast._spec.numbers import next_power_of_two
 
 
-def fuses(rows: int, library_is_quick: bool) -> bool:
-    return rows <= (8 if library_is_quick else 32)
+def fuses(rows: int, processor: Processor, library_is_quick: bool) -> bool:
+    """With more rows, the library's product makes up for decoding the whole weight first."""
+    if library_is_quick:
+        return rows <= 32
+    return rows <= (256 if "avx512bw" in processor.features else 64)
 
 
 def _staging(product: Product, columns: int, rows: int, processor: Processor) -> Staging:
@@ -33,8 +36,9 @@ def _staging(product: Product, columns: int, rows: int, processor: Processor) ->
 
 
 def multiply_for(product: Product, sizes: Sizes, processor: Processor) -> Multiply:
-    """An item has as many sums as the registers hold: 32 of them with AVX-512 and NEON, and else 16."""
-    most_rows = 8 if processor.features & {"avx512bw", "neon"} else 4
-    rows = min(next_power_of_two(sizes.rows), most_rows)
+    """An item has as many sums as the registers hold. Several rows of the weight also keep more reads in flight."""
+    has_32_registers = bool(processor.features & {"avx512bw", "neon"})
+    rows = min(next_power_of_two(sizes.rows), 8 if has_32_registers else 4)
+    outputs = 4 if has_32_registers and rows == 1 else 2
     staging = _staging(product, sizes.columns, rows, processor)
-    return Multiply(staging, rows, 2, sizes.columns % staging.step != 0, processor.target.multiply_add)
+    return Multiply(staging, rows, outputs, sizes.columns % staging.step != 0, processor.target.multiply_add)

@@ -5,12 +5,12 @@ import struct
 from dataclasses import replace
 
 from narrowcast._backends.base import Backend, Memory, Operands, Run, as_words, picker
-from narrowcast._backends.cuda import linear_schedule
 from narrowcast._backends.cuda.compiler import architecture_for, compile_source, kernel_source
 from narrowcast._backends.cuda.driver import Gpu, Grid
-from narrowcast._backends.cuda.linear_layout import ArrayFit, Layout
-from narrowcast._backends.cuda.linear_schedule import Machine
-from narrowcast._backends.cuda.linear_source import KERNEL_NAME, linear_source
+from narrowcast._backends.cuda.linear import schedule as linear_schedule
+from narrowcast._backends.cuda.linear.layout import ArrayFit, Layout
+from narrowcast._backends.cuda.linear.schedule import Machine
+from narrowcast._backends.cuda.linear.source import KERNEL_NAME, linear_source
 from narrowcast._backends.cuda.schedule import CudaSchedule
 from narrowcast._backends.cuda.target import cuda_target
 from narrowcast._backends.locking import tracing_lock
@@ -65,7 +65,7 @@ class CudaBackend(Backend[int]):
         return run
 
     def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
-        return linear_schedule.fuses(rows, self._machine, library_is_quick)
+        return linear_schedule.fuses(product, rows, self._machine, library_is_quick)
 
     def _compile_product(self, layout: Layout, fit: ArrayFit) -> int:
         # The suffix allows the instructions that only Hopper has.

@@ -20,14 +20,13 @@ from narrowcast._kernels.linear.staging import Staging
 from narrowcast._kernels.linear.vector_weights import VectorWeights
 from narrowcast._spec.numbers import ceiling_divide
 
+_BAND_VALUES = 2**17
 _STEPS_IN_A_SPAN = 32
 """Sums start afresh in each span, so that rounding errors cannot build up along a long row."""
 
 
 @dataclass(frozen=True)
 class Multiply:
-    """Items that follow each other take other rows of x, and then the next rows of the weight."""
-
     staging: Staging
     rows: int
     """Of x, in an item."""
@@ -44,11 +43,18 @@ class Multiply:
     def items(self, sizes: Sizes) -> int:
         return ceiling_divide(sizes.rows, self.rows) * ceiling_divide(sizes.outputs, self.outputs)
 
+    def _first_pair(self) -> tuple[Value, Value]:
+        """x is taken in bands that stay in the cache. Within one, items take its tiles for each output in turn."""
+        tiles = long(length_of("rows").ceiling_divide(self.rows))
+        band_tiles = (tiles.like(_BAND_VALUES // self.rows) // memory.number("columns")).maximum(1)
+        band_items = band_tiles * long(length_of("outputs").ceiling_divide(self.outputs))
+        first_tile, within = memory.item(U64) // band_items * band_tiles, memory.item(U64) % band_items
+        height = (tiles - first_tile).minimum(band_tiles)
+        return (first_tile + within % height).convert(U32) * self.rows, (within // height).convert(U32)
+
     def _pair(self, place: Value) -> tuple[Value, Value]:
         """The row of x and the row of the weight for one of an item's sums. Those past the end repeat others."""
-        row_tiles = long(length_of("rows").ceiling_divide(self.rows))
-        first_row = (memory.item(U64) % row_tiles).convert(U32) * self.rows
-        first_output = (memory.item(U64) // row_tiles).convert(U32)
+        first_row, first_output = self._first_pair()
         row = (first_row + place % self.rows).minimum(length_of("rows") - 1)
         output = first_output + length_of("outputs").ceiling_divide(self.outputs) * (place // self.rows)
         return row, select(output < length_of("outputs"), output, first_output)

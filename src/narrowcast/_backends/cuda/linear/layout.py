@@ -1,4 +1,4 @@
-"""The sizes of a product's kernel, and where it keeps things in shared memory. linear.cuh explains the words.
+"""The sizes of a product's kernel, and where it keeps things in shared memory.
 
 A stage holds three things:
 
@@ -6,7 +6,7 @@ A stage holds three things:
     parts    for each row of the weight, the step's scales and then its zero points
     x        each line
 
-Threads that read together must reach different banks. A pitch is padded for that, unless linear.cuh swaps bytes.
+Threads that read together must reach different banks. A pitch is padded for that, unless stage.cuh swaps bytes.
 """
 
 import math

@@ -1,7 +1,7 @@
-// The instructions that linear.cuh needs, beyond those of the prelude.
+// The instructions that a product needs, beyond those of the prelude.
 #define GRID_CONSTANT __grid_constant__
 
-// The shuffle tells the compiler so, and hides where the word came from.
+// For a word that all of a warp has. The shuffle tells the compiler so, and hides where the word came from.
 INLINE u32 same_in_warp(u32 word) { return __shfl_sync(~0u, word, 0); }
 
 // Left to itself, the compiler would ask a slow register for this address again and again.
@@ -29,20 +29,26 @@ template <u32 COUNT> INLINE void open_batch_of_products(u32 (&weights)[COUNT][4]
 }
 
 // x is the chunk at `slab + offset`, and the next one.
-template <u32 COUNT> INLINE void start_product(float (&sums)[COUNT][4], const u32 (&weights)[4], const u8* slab, u32 offset) {
+template <u32 COUNT>
+INLINE void start_product(float (&sums)[COUNT][4], const u32 (&weights)[4], const u8* slab, u32 offset) {
     constexpr u64 SWIZZLED_BY_128 = 1ull << 62, TO_NEXT_LINES = 1024ull / 16 << 32;
     const u32 address = u32(__cvta_generic_to_shared(slab)) / 16 % (1 << 14);
     const u64 descriptor = SWIZZLED_BY_128 | TO_NEXT_LINES | (address + offset / 16);
-    asm volatile(WARPGROUP_PRODUCT : WARPGROUP_SUMS : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(descriptor));
+    asm volatile(WARPGROUP_PRODUCT
+                 : WARPGROUP_SUMS
+                 : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(descriptor));
 }
 
 // It waits for the batch before this one, whose registers are then free.
-INLINE void close_batch_of_products() { asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" : : : "memory"); }
+INLINE void close_batch_of_products() {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" : : : "memory");
+}
 
 template <u32 TILES, u32 COUNT> INLINE void wait_for_products(float (&sums)[TILES][COUNT][4]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" : : : "memory");
 #pragma unroll
-    for (u32 each = 0; each < 4 * COUNT * TILES; each++) asm volatile("" : "+f"(sums[each / 4 / COUNT][each / 4 % COUNT][each % 4]));
+    for (u32 each = 0; each < 4 * COUNT * TILES; each++)
+        asm volatile("" : "+f"(sums[each / 4 / COUNT][each / 4 % COUNT][each % 4]));
 }
 
 // ---- Addresses, barriers and copies ----
@@ -85,13 +91,21 @@ INLINE const float* in_split(const float* address, u32 split) {
     return address;
 }
 
-template <u32 SIZE, bool SKIPS_CACHE> INLINE void start_copy(u8* to, const u8* from, u32 size) {
+// Only 16 bytes can go around the first cache, of which shared memory leaves little.
+template <u32 SIZE> INLINE void start_copy(u8* to, const u8* from, u32 size) {
     const u32 address = __cvta_generic_to_shared(to);
-    if constexpr (SKIPS_CACHE) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(size) : "memory");
-    else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" : : "r"(address), "l"(from), "r"(size), "n"(SIZE) : "memory");
+    if constexpr (SIZE == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(size) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                     :
+                     : "r"(address), "l"(from), "r"(size), "n"(SIZE)
+                     : "memory");
 }
 
 INLINE void close_batch_of_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 
 // For all of this thread's batches but the latest few.
-template <u32 LATEST> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" : : "n"(LATEST) : "memory"); }
+template <u32 LATEST> INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(LATEST) : "memory");
+}

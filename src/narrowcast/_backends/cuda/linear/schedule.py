@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from narrowcast._backends.cuda.linear_layout import Cut, Layout
+from narrowcast._backends.cuda.linear.layout import Cut, Layout
 from narrowcast._kernels.linear import fragments
 from narrowcast._kernels.linear.product import Product, Sizes
 from narrowcast._spec.formats import FLOAT32
 from narrowcast._spec.numbers import ceiling_divide, next_power_of_two
 
 _MOST_LINES = 64
-_MOST_FUSED_ROWS = 128
+_MOST_FUSED_LINES = 192
+_LONG_ROW = 8192
 
 
 class Machine(NamedTuple):
@@ -25,25 +26,33 @@ class Machine(NamedTuple):
         return self.capability >= 90
 
 
-def fuses(rows: int, machine: Machine, library_is_quick: bool) -> bool:
+def fuses(product: Product, rows: int, machine: Machine, library_is_quick: bool) -> bool:
     """Ampere was the first to multiply bfloat16 on tensor cores."""
-    return machine.capability >= 80 and (rows <= _MOST_FUSED_ROWS or not library_is_quick)
+    lines = rows * fragments.x_term_count(product)
+    return machine.capability >= 80 and (lines <= _MOST_FUSED_LINES or not library_is_quick)
 
 
-def _cuts(lines: int, has_warpgroups: bool) -> list[Cut]:
+def _cuts(lines: int, is_eight_bit: bool, has_long_rows: bool, has_warpgroups: bool) -> list[Cut]:
     """From the most outputs in a thread block to the fewest. Clusters of more than two leave much of a GPU idle."""
+    # A run of 8-bit codes has half the columns.
+    runs = 2 if is_eight_bit else 1
     if lines <= 4:
-        return [Cut(lines, 1, 1, 8), Cut(lines, 1, 1, 4)]
+        return [Cut(lines, 2, 1, 8, runs=2 if has_long_rows else runs), Cut(lines, 1, 1, 8), Cut(lines, 1, 1, 4)]
     if lines == 8:
-        return [Cut(8, 4, 1, 4), Cut(8, 1, 2, 8), Cut(8, 1, 1, 8), Cut(8, 1, 1, 4)]
+        return [Cut(8, 4, 1, 4), Cut(8, 1, 2, 8, runs=runs), Cut(8, 1, 1, 8), Cut(8, 1, 1, 4)]
     if lines == 16:
-        return [Cut(16, 4, 1, 4), Cut(16, 2, 1, 4, splits=2), Cut(16, 1, 2, 8), Cut(16, 2, 1, 4), Cut(16, 1, 1, 4)]
-    narrow = [Cut(lines, 1, 2, 2), Cut(lines, 1, 2, 2, splits=2), Cut(lines, 1, 1, 4, splits=2)]
-    runs = _MOST_LINES // lines
-    if has_warpgroups:
-        shapes = [(1, 8, 1, 1), (1, 8, 1, 2), (1, 4, 2, 2)]
-        return [*(Cut(lines, *shape, runs, in_warpgroups=True) for shape in shapes), *narrow]
-    return [Cut(lines, 2, 4, 2), Cut(lines, 1, 4, 2, runs=runs), Cut(lines, 1, 4, 2, splits=2, runs=runs), *narrow]
+        middle = Cut(16, 2, 1, 4, splits=2, runs=runs) if has_long_rows else Cut(16, 1, 2, 8)
+        return [Cut(16, 4, 1, 4), middle, Cut(16, 2, 1, 4, runs=runs), Cut(16, 1, 1, 4)]
+    if not has_warpgroups:
+        wide = Cut(lines, 2, 4, 2)
+    elif lines == 32:
+        wide = Cut(32, 1, 8, 1, runs=2 * runs, in_warpgroups=True)
+    elif is_eight_bit:
+        wide = Cut(64, 1, 8, 2, runs=2, in_warpgroups=True)
+    else:
+        wide = Cut(64, 1, 8, 1, splits=2, in_warpgroups=True)
+    middle = Cut(lines, 1, 4, 2, runs=2 if lines == 32 else runs, in_warpgroups=has_warpgroups)
+    return [wide, middle, middle._replace(splits=2), Cut(lines, 1, 2, 2), Cut(lines, 1, 1, 4, splits=2)]
 
 
 def _fits(layout: Layout, machine: Machine) -> bool:
@@ -69,14 +78,13 @@ def _cost(layout: Layout, sizes: Sizes, machine: Machine) -> int:
 
 
 def layout_for(product: Product, sizes: Sizes, machine: Machine) -> Layout:
-    lines = min(max(next_power_of_two(sizes.rows * fragments.x_term_count(product)), 2), _MOST_LINES)
+    lines = min(next_power_of_two(sizes.rows * fragments.x_term_count(product)), _MOST_LINES)
     while True:
-        layouts = [Layout(product, cut) for cut in _cuts(lines, machine.has_warpgroups)]
-        if fitting := [layout for layout in layouts if _fits(layout, machine)]:
+        cuts = _cuts(lines, product.scheme.element.bits == 8, sizes.columns >= _LONG_ROW, machine.has_warpgroups)
+        if fitting := [Layout(product, cut) for cut in cuts if _fits(Layout(product, cut), machine)]:
             break
         lines //= 2
     layout = min(fitting, key=lambda layout: _cost(layout, sizes, machine))
-    # Three stages are worth fewer thread blocks at a time. More than three are not.
-    room = machine.shared_bytes // min(_rounds(layout, sizes, machine), 4)
-    stages = min(max(room // layout.stage_bytes, 3), 6, machine.shared_bytes // layout.stage_bytes)
-    return Layout(product, layout.cut._replace(stages=stages))
+    # More stages take the room of other thread blocks: this kernel's, or those of the next that could start early.
+    stages = 3 if _rounds(layout, sizes, machine) > 1 else 4
+    return Layout(product, layout.cut._replace(stages=min(stages, machine.shared_bytes // layout.stage_bytes)))

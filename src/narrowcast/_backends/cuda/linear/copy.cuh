@@ -1,6 +1,6 @@
 // `size` bytes to shared memory, and zeros up to SIZE. `from` is a multiple of ALIGNMENT, and `to` of all it can be.
-// They are there after `wait_for_copies`. IS_READ_ONCE keeps them out of the first cache.
-template <u32 SIZE, u32 ALIGNMENT, bool IS_READ_ONCE> INLINE void copy(u8* to, const u8* from, u32 size) {
+// They are there after `wait_for_copies`.
+template <u32 SIZE, u32 ALIGNMENT> INLINE void copy(u8* to, const u8* from, u32 size) {
     constexpr u32 PIECE = ALIGNMENT < Words<SIZE>::NATURAL ? ALIGNMENT : Words<SIZE>::NATURAL;
     if constexpr (PIECE < 4) {
         // No instruction copies so little, so the thread waits for a load.
@@ -8,6 +8,6 @@ template <u32 SIZE, u32 ALIGNMENT, bool IS_READ_ONCE> INLINE void copy(u8* to, c
     } else {
 #pragma unroll
         for (u32 byte = 0; byte < SIZE; byte += PIECE)
-            start_copy<PIECE, IS_READ_ONCE && PIECE == 16>(to + byte, from + byte, min(size - min(byte, size), PIECE));
+            start_copy<PIECE>(to + byte, from + byte, min(size - min(byte, size), PIECE));
     }
 }

@@ -1,11 +1,11 @@
-"""The CUDA source of a product: functions that are generated from the codecs, inside the frame of linear.cuh."""
+"""The CUDA source of a product: functions that are generated from the codecs, inside the frame of the .cuh files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from narrowcast._backends.c_printer import CPrinter
 from narrowcast._backends.cuda.compiler import arguments_structure, packaged_source
-from narrowcast._backends.cuda.linear_layout import ArrayFit, Layout
+from narrowcast._backends.cuda.linear.layout import ArrayFit, Layout
 from narrowcast._backends.cuda.target import bfloat16_arithmetic
 from narrowcast._ir import memory
 from narrowcast._ir.graph import in_order
@@ -30,7 +30,7 @@ def _listed(words: Sequence[str]) -> str:
 
 
 class _Functions:
-    """Those that linear.cuh calls. Each method returns the lines of one, or of two that belong together."""
+    """Those that the frame calls. Each method returns the lines of one, or of two that belong together."""
 
     def __init__(self, layout: Layout, fit: ArrayFit, target: Target) -> None:
         self._layout, self._product, self._fit = layout, layout.product, fit
@@ -61,9 +61,7 @@ class _Functions:
                 size = load.attribute.size
                 place, (lowered,) = self._place_in_parts(part) + position * size, _loads_in(self._lowered(load))
                 to, offset, present = printer.emit([*self._lowered(place), *lowered.operands])
-                printer.line(
-                    f"copy<{size}, {alignment}, false>(parts + {to}, arguments.{part.name} + {offset}, {present});"
-                )
+                printer.line(f"copy<{size}, {alignment}>(parts + {to}, arguments.{part.name} + {offset}, {present});")
         head = "INLINE void copy_parts(const Arguments& arguments, u8* parts, u32 output, u32 column, u32 in_step)"
         return [f"{head} {{", *printer.lines, "}"]
 
@@ -166,9 +164,9 @@ def linear_source(layout: Layout, fit: ArrayFit, target: Target) -> str:
         [
             *_warpgroup_macros(max(layout.cut.lines, 8)),
             *(f"constexpr unsigned {name.upper()} = {int(number)};" for name, number in constants.items()),
-            *map(packaged_source, ("prelude.cuh", "linear_instructions.cuh", "linear_copies.cuh")),
+            *map(packaged_source, ("prelude.cuh", "linear/instructions.cuh", "linear/copy.cuh")),
             arguments_structure(layout.product.buffers, Sizes._fields),
             *_Functions(layout, fit, target).all(),
-            packaged_source("linear.cuh"),
+            *(packaged_source(f"linear/{name}.cuh") for name in ("thread", "stage", "products", "results", "kernel")),
         ]
     )
