@@ -39,7 +39,12 @@ def fencing(backend, at_end):
         array[...] = value
         return array
 
+    def scratch(size):
+        array = fenced((size,), np.uint8, at_end)
+        return array, array.ctypes.data
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("narrowcast._backends.cpu.backend._scratch", scratch)
         patch.setattr(backend, "upload", lambda raw: full(raw.shape, raw, raw.dtype))
         patch.setattr(NUMPY, "full", full)
         patch.setattr(NUMPY, "allocator", lambda shape, dtype: lambda: fenced(shape, dtype, at_end))

@@ -35,6 +35,12 @@ def _pool() -> Pool:
     return Pool(host_processor(None, native=True))
 
 
+def _scratch(size: int) -> tuple[object, int]:
+    """What keeps the memory alive, and its address. A vector that lay across two cache lines would take two loads."""
+    owner = ctypes.c_char.from_buffer(bytearray(size + _CACHE_LINE))
+    return owner, (ctypes.addressof(owner) + _CACHE_LINE - 1) & -_CACHE_LINE
+
+
 class CpuBackend(Backend[int]):
     def __init__(self, processor: Processor) -> None:
         super().__init__(CpuSchedule(processor))
@@ -91,12 +97,10 @@ class CpuBackend(Backend[int]):
             run_staging = self._launcher(multiply.staging, sizes, sizes.rows, values)
             run_multiply = self._launcher(multiply, sizes, multiply.items(sizes), sizes.outputs * values)
         address, arrays = memory.address, picker(product.buffers)
-        allocate = ctypes.c_char * (multiply.staging.size(sizes) + _CACHE_LINE)
+        scratch_bytes = multiply.staging.size(sizes)
 
         def run(operands: Operands) -> None:
-            scratch = allocate()
-            # A vector that lay across two cache lines would take two loads.
-            staged = (ctypes.addressof(scratch) + _CACHE_LINE - 1) & -_CACHE_LINE
+            _owner, staged = _scratch(scratch_bytes)
             addresses = [*map(address, arrays(operands))]
             run_staging(addresses[0], staged)
             run_multiply(*addresses, staged)
