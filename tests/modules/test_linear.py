@@ -152,6 +152,11 @@ def test_a_copy_has_its_own_memory(kind, duplicate):
     case.check(twin)
 
 
+def test_a_bias_that_is_computed_is_followed(case):
+    torch.nn.utils.parametrize.register_parametrization(case.layer, "bias", torch.nn.ReLU())
+    case.check(case.layer, bias=case.bias.clip(0))
+
+
 def test_replaced_buffers_are_followed(case):
     other = Case(HOST, seed=1)
     case.check(case.layer)

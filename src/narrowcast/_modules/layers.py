@@ -51,7 +51,9 @@ class Linear(Holder, torch.nn.Linear):  # type: ignore[misc]
         if is_any_autocast_enabled():
             input = autocast(input)
         # `self.bias` goes through `Module.__getattr__`, which takes longer than all the rest of this method.
-        return linear(input, self.quantized, self._parameters["bias"])
+        # But DataParallel and pruning make the bias an ordinary attribute.
+        parameters = self._parameters
+        return linear(input, self.quantized, parameters["bias"] if "bias" in parameters else self.bias)  # noqa: SIM401
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, weight={self.quantized}"

@@ -92,7 +92,7 @@ def _hold(module: Module, weight: HeldWeight, tensor: PackedTensor) -> None:
 
 
 def _layer_for(module: Module) -> type:
-    if isinstance(module, torch.nn.Linear) and "bias" in module._parameters:
+    if isinstance(module, torch.nn.Linear):
         return Linear
     return Embedding if isinstance(module, torch.nn.Embedding) else Holder
 
@@ -100,14 +100,12 @@ def _layer_for(module: Module) -> type:
 @functools.cache
 def _packed_class(original: Any, layer: type, names: tuple[str, ...], has_stack: bool) -> Any:
     """A subclass of `original` that holds the parameters `names` packed. `layer` is Holder, or a subclass of it."""
-    if layer is not Holder and issubclass(layer, original):
+    if issubclass(layer, original):
         original = layer
-    if original is layer and names == ("weight",):
-        return layer
+    if original in (Linear, Embedding) and names == ("weight",):
+        return original
     # In this order the class keeps a `forward` of its own, and `super().forward` there is the layer's.
     bases = (original,) if issubclass(original, layer) else (original, layer)
-    if original is torch.nn.Module:
-        bases = (layer,)
     members: dict[str, Any] = {name: weight_property(name) for name in names}
     members["_made_from"] = original, layer, names, has_stack
     members["__reduce_ex__"] = _reduce
