@@ -1,5 +1,6 @@
 """Converting one tiny model, and holding `from_pretrained` against transformers' run of the decoded checkpoint."""
 
+import copy
 import tempfile
 import warnings
 from pathlib import Path
@@ -48,9 +49,13 @@ def _compare(tiny, output, decoded):
         warnings.simplefilter("always")
         model = from_pretrained(output, dtype=torch.float32)
     for kind, inputs in tiny.inputs().items():
-        inputs = torch.utils._pytree.tree_map_only(torch.Tensor, _widened, dict(inputs))
-        expected = running.forward(reference, inputs)
-        error = float((running.forward(model, inputs) - expected).norm() / expected.norm())
+        inputs = _cast(inputs, torch.float32)
+        actual = running.forward(model, inputs)
+        error = _relative_error(actual, running.forward(reference, inputs))
+        if error >= _MOST_RELATIVE_ERROR:
+            # The reference may be the one that is off, as Dory's is. Not every model runs in float64.
+            precise = running.forward(copy.deepcopy(reference).double(), _cast(inputs, torch.float64))
+            error = _relative_error(actual, precise)
         if not error < _MOST_RELATIVE_ERROR:
             raise running.Mismatch(f"the results on {kind} have a relative error of {error:.2g}")
         if kind == facts["generates_from"]:
@@ -58,5 +63,12 @@ def _compare(tiny, output, decoded):
     return PARTLY_WIDE if any("held wide" in str(warning.message) for warning in caught) else MATCHES
 
 
-def _widened(tensor):
-    return tensor.float() if tensor.is_floating_point() else tensor
+def _cast(inputs, dtype):
+    def cast(tensor):
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return torch.utils._pytree.tree_map_only(torch.Tensor, cast, dict(inputs))
+
+
+def _relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
