@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from narrowcast._spec.numbers import checked_integer
 
+IMPORTING_PROCESS = os.getpid()
 MOST_THREADS = 1024
 
 native: bool

@@ -1,5 +1,7 @@
 """The process around `linear`: threads, floating-point state, streams and graphs."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -35,6 +37,32 @@ def test_any_thread_count_gives_the_same_bytes(backend, shape, rows, scheme):
     for count in (2, 3, 7):
         nc.set_num_threads(count)
         oracle.assert_same(backend.call("linear", x, weight), expected)
+
+
+_WITH_TORCHS_THREADS = """
+import os, signal, torch, narrowcast as nc
+torch.set_num_threads(3)
+x, weight = torch.randn(2, 2048), torch.randn(1024, 2048)
+weight.exp()
+nc.set_num_threads(1)
+weight = nc.quantize(weight, "nvfp4")
+expected = nc.linear(x, weight).numpy().tobytes()
+threads = len(os.listdir("/proc/self/task"))
+for count in (2, 3, 8):
+    nc.set_num_threads(count)
+    assert nc.linear(x, weight).numpy().tobytes() == expected
+assert len(os.listdir("/proc/self/task")) == threads, "it started threads of its own"
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(nc.linear(x, weight).numpy().tobytes() != expected)
+assert os.wait()[1] == 0, "it hung or went wrong after a fork"
+"""
+
+
+@only("cpu-torch")
+@pytest.mark.skipif(sys.platform != "linux", reason="only on Linux does it use torch's threads")
+def test_tensors_use_torchs_threads_except_after_a_fork(backend):
+    subprocess.run([sys.executable, "-c", _WITH_TORCHS_THREADS], check=True)
 
 
 @covering({"cpu": 2, "cuda": 9}, rows=(1, 8, 16), dtype=DTYPES, shape=LARGE_SHAPES)

@@ -96,6 +96,23 @@ def test_huge_scales_do_not_take_the_quick_way(backend):
         assert np.isnan(backend.call("linear", normal((1, 128)), weight)).all()
 
 
+@only("cpu", "cuda", "model-sm_90")
+def test_a_row_that_is_not_finite_leaves_the_others_quick(backend):
+    x, weight = normal((4, 256)), random_weight("nvfp4", (16, 256))
+    x[1, 7] = np.nan
+    with without_the_careful_way(backend):
+        check_linear(backend, x, weight)
+
+
+@only("cpu", "cuda")
+def test_scales_that_lie_in_columns_do_not_make_it_decode_the_weight(backend):
+    x, weight = normal((1, 256)), random_weight("nvfp4", (16, 256))
+    fields = vars(backend.translate(weight))
+    in_columns = nc.Quantized(**fields | {"scales": backend.put(weight.scales.T.copy()).T})
+    with mock.patch("narrowcast._api.linear_strips.dequantize_lifted", side_effect=AssertionError("it was decoded")):
+        oracle.assert_close(backend.get(nc.linear(backend.put(x), in_columns)), oracle.linear(x, weight, None))
+
+
 @covering(
     {"cuda": 2 * len(CUTS), "model-sm_90": len(CUTS)},
     cut=range(len(CUTS)),

@@ -133,6 +133,51 @@ def test_the_state_of_another_scheme_is_refused():
     assert state_bytes(fp8) == before
 
 
+def test_the_state_of_other_columns_or_dtypes_is_refused():
+    """63 and 64 codes of 4 bits take the same bytes."""
+    short, long = (Linear(nc.quantize(torch.randn(8, columns), "nvfp4")) for columns in (63, 64))
+    with pytest.raises(RuntimeError, match=r"scheme mismatch for weight: .*\(8, 64\).*\(8, 63\)"):
+        short.load_state_dict(long.state_dict())
+    halved = {
+        name: tensor.half() if tensor.is_floating_point() else tensor for name, tensor in long.state_dict().items()
+    }
+    with pytest.raises(RuntimeError, match="dtype mismatch for weight_tensor_scale"):
+        long.load_state_dict(halved)
+
+
+@pytest.mark.parametrize(("scheme", "part"), [("nvfp4", "scales"), ("mxfp8", "data")])
+def test_codes_that_came_as_float8_are_loaded_by_their_bits(scheme, part):
+    weight = random_weight(scheme, SHAPE)
+    fields = vars(HOST.translate(weight))
+    source = Linear(nc.Quantized(**fields | {part: fields[part].view(torch.float8_e4m3fn)}))
+    layer = Linear(HOST.translate(random_weight(scheme, SHAPE, seed=1)))
+    layer.load_state_dict(source.state_dict())
+    x = normal((3, SHAPE[1]))
+    oracle.assert_close(HOST.get(layer(HOST.put(x))), oracle.linear(x, weight, None))
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_tensor"])
+def test_layers_that_were_cut_from_one_weight_load_their_own_scales(scheme):
+    fused = HOST.translate(random_weight(scheme, (2 * SHAPE[0], SHAPE[1])))
+    layers = torch.nn.ModuleList([Linear(fused[: SHAPE[0]]), Linear(fused[SHAPE[0] :])])
+    weights = [random_weight(scheme, SHAPE, largest=largest) for largest in (1.0, 100.0)]
+    layers.load_state_dict(torch.nn.ModuleList([Linear(HOST.translate(weight)) for weight in weights]).state_dict())
+    x = normal((3, SHAPE[1]))
+    for layer, weight in zip(layers, weights, strict=True):
+        oracle.assert_close(HOST.get(layer(HOST.put(x))), oracle.linear(x, weight, None))
+
+
+def test_an_empty_layer_still_names_its_scheme():
+    layer = Case(HOST).layer
+    expected = layer.weight_scheme.tolist()
+    assert layer.to("meta").to_empty(device="cpu").weight_scheme.tolist() == expected
+
+
+def test_a_bias_that_torch_broadcasts_is_added():
+    case, x = Case(HOST), torch.randn(3, SHAPE[1])
+    assert_near(torch.nn.functional.linear(x, case.layer.weight, torch.tensor(1.0)), x @ case.values().T + 1)
+
+
 def through_torch_save(layer):
     file = io.BytesIO()
     torch.save(layer, file)

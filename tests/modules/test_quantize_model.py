@@ -134,7 +134,8 @@ def test_an_owner_may_read_the_weight_of_its_layer(training):
 
 def test_weights_that_are_computed_or_not_there_yet_are_left_alone():
     model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)), nn.LazyLinear(4))
-    assert not packed_layers(quantize_model(model, "mxfp4"))
+    with pytest.warns(UserWarning, match="no weight to quantize"):
+        assert not packed_layers(quantize_model(model, "mxfp4"))
 
 
 def test_a_model_on_the_meta_device_takes_a_saved_state():
@@ -249,3 +250,15 @@ def test_save_pretrained_writes_no_folder_that_nothing_loads(tmp_path):
     with pytest.raises(ValueError, match="quantized with narrowcast and is not serializable"):
         quantize_model(tiny("llama"), "nvfp4").save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_float64_model_is_refused_and_left_alone():
+    model = network().double()
+    with pytest.raises(TypeError, match=r"0\.weight is torch\.float64"):
+        quantize_model(model, "nvfp4")
+    assert not packed_layers(model)
+
+
+def test_a_model_with_nothing_to_quantize_gives_a_warning():
+    with pytest.warns(UserWarning, match="no weight to quantize"):
+        quantize_model(nn.Conv2d(3, 3, 3), "nvfp4")

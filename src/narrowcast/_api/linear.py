@@ -93,9 +93,14 @@ def _plan(
     is_fused = chosen.fuses_product(product, rows, is_quick)
     if 0 in result.shape:
         return result, skip
-    if (sizes := _sizes(rows, shape, parts, swizzled)) is None:
+    if not (shape[1] and max(rows, *shape) < LONGEST_AXIS and _has_rows(parts["data"])):
+        # Our own kernels cannot walk such a weight, but `dequantize` can.
         return result, StripProduct(library, product, shape, FLOAT32)
     copied = [name for name, array in (("x", x), ("bias", bias)) if array and array.strides is not None]
+    copied += [name for name, part in parts.items() if not _has_rows(part)]
+    views = {name: part.dense_view if name in copied else part.view for name, part in parts.items()}
+    pitches = {f"{name}_pitch": view.strides[0] for name, view in views.items() if len(view.shape) == 2}
+    sizes = Sizes(rows, *shape, **pitches)
     if is_fused:
         return result, copying_first(copied, library, chosen.prepare_product(product, sizes, library))
     if not is_quick:
@@ -104,17 +109,9 @@ def _plan(
     return result, StripProduct(library, product, shape, product.x, repair and copying_first(copied, library, repair))
 
 
-def _sizes(rows: int, shape: Shape, parts: dict[str, ArrayType], swizzled: bool) -> Sizes | None:
-    """None for what our own kernels cannot walk. `dequantize` can."""
-    if not shape[1] or max(rows, *shape) >= LONGEST_AXIS or (swizzled and parts["scales"].strides):
-        return None
-    pitches = {}
-    for name, part in parts.items():
-        if len(part.shape) == 2:
-            if not part.view.has_contiguous_rows or part.view.strides[0] < 0:
-                return None
-            pitches[f"{name}_pitch"] = part.view.strides[0]
-    return Sizes(rows, *shape, **pitches)
+def _has_rows(part: ArrayType) -> bool:
+    """Whether each row is contiguous, and they run forwards."""
+    return part.strides is None or (part.view.has_contiguous_rows and part.strides[0] >= 0)
 
 
 def _format_of(name: str, array: ArrayType) -> Format:

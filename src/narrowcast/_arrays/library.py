@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from narrowcast._backends.base import Team
 from narrowcast._backends.device import HOST, META, Device
 
 Array: TypeAlias = Any
@@ -50,6 +51,9 @@ class Library(ABC):
     def address(self, array: Array) -> int: ...
 
     def stream(self) -> int | None:
+        return None
+
+    def team(self) -> Team | None:
         return None
 
     @abstractmethod

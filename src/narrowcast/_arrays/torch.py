@@ -5,13 +5,17 @@ import functools
 import math
 import mmap
 import operator
+import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from narrowcast import _settings
 from narrowcast._arrays.library import Adopted, Adopter, Array, Library, QuickClaim, Shape, Strip, decline
+from narrowcast._backends.base import Team
 from narrowcast._backends.device import Device
 from narrowcast._backends.selection import DEVICE_KINDS
 from narrowcast._errors import BackendError
@@ -125,6 +129,11 @@ class TorchLibrary(Library):
 
 
 class HostLibrary(TorchLibrary):
+    def team(self) -> Team | None:
+        start, size = _start_of_team(), torch.get_num_threads()
+        # GNU's OpenMP hangs in a process that was forked after it had started its threads.
+        return Team(start, size) if start and size > 1 and os.getpid() == _settings.IMPORTING_PROCESS else None
+
     def multiplies_quickly(self, dtype: Any) -> bool:
         return dtype is torch.bfloat16 and bool(torch.cpu._is_avx512_bf16_supported())
 
@@ -162,6 +171,15 @@ class MetaLibrary(TorchLibrary):
 
     def quick_claim(self, models: Sequence[Array]) -> QuickClaim:
         return decline
+
+
+@functools.cache
+def _start_of_team() -> int | None:
+    """Looking in torch's own module finds the OpenMP that it uses, among several that may be loaded."""
+    if sys.platform != "linux":
+        return None
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
 
 
 def _sizes_and_strides(shape: Shape) -> tuple[Shape, Shape]:

@@ -5,7 +5,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._backends.schedule import Schedule
@@ -17,6 +17,14 @@ from narrowcast._kernels.work import Launch, Work
 from narrowcast._lowering.pipeline import lower_kernel
 
 
+class Team(NamedTuple):
+    """An array library's OpenMP threads."""
+
+    start: int
+    """The address of its `GOMP_parallel`."""
+    size: int
+
+
 class Memory(Protocol):
     """How a back end reaches the arrays of one library on one device."""
 
@@ -24,6 +32,9 @@ class Memory(Protocol):
 
     def stream(self) -> int | None:
         """The caller's current CUDA stream. None if the library shows none, and so each launch must be waited for."""
+
+    def team(self) -> Team | None:
+        """They spin between the library's own calls, so threads of ours would have to fight them for the cores."""
 
 
 Operands: TypeAlias = Mapping[str, Any]

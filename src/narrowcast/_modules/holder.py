@@ -5,7 +5,7 @@ has several pieces, as stacked experts do, the buffers are numbered: `down_proj_
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -24,6 +24,20 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _arrays_of(piece: Piece) -> dict[str, Tensor]:
     return arrays_of(piece) if isinstance(piece, Quantized) else {"values": piece}
+
+
+def _arrays_to_hold(piece: Piece) -> dict[str, Tensor]:
+    """`load_state_dict` copies into them by value, so codes must be bytes, and no other layer's may be the same."""
+    if not isinstance(piece, Quantized):
+        return _arrays_of(piece)
+    spans_rows = piece.scheme.block is None or piece.scheme.block[0] < 0
+    held = {}
+    for part, array in arrays_of(piece).items():
+        if array.itemsize == 1 and array.dtype != torch.uint8:
+            array = array.view(torch.uint8)
+        # Slices of one Quantized share whatever spans its rows.
+        held[part] = array.clone() if part == "tensor_scale" or (spans_rows and part != "data") else array
+    return held
 
 
 class Slot:
@@ -104,18 +118,40 @@ class HeldWeight:
         return [*(name for slot in self._all_slots() for _, name in slot.names), self.scheme_buffer]
 
     def description(self) -> bytes:
-        """The scheme of each run of pieces. Without it, int8 codes would load as FP8: the buffers look the same."""
+        """The scheme of each run of pieces, and the shape. The buffers of int8 and FP8 codes look the same."""
         runs = itertools.groupby(slot.describe() for slot in self._all_slots())
-        return " + ".join(text for text, _ in runs).encode()
+        return f"{' + '.join(text for text, _ in runs)} {self.shape}".encode()
+
+    def _description_on(self, device: Any) -> Tensor:
+        return torch.tensor([*self.description()], dtype=torch.uint8, device=device)
+
+    def mismatch(self, buffers: Buffers, state: Mapping[str, Any], prefix: str) -> str | None:
+        """Why a state dict cannot be loaded, where torch itself would see no reason."""
+        stored, own = state.get(prefix + self.scheme_buffer), self.description()
+        if (
+            stored is not None
+            and stored.dtype == torch.uint8
+            and not stored.is_meta
+            and (described := bytes(stored.tolist())) != own
+        ):
+            return (
+                f"scheme mismatch for {prefix}{self.name}: the checkpoint has {described.decode(errors='replace')}, "
+                f"and the model has {own.decode()}."
+            )
+        for name in self.buffer_names:
+            if (found := getattr(state.get(prefix + name), "dtype", None)) not in (None, buffers[name].dtype):
+                held = buffers[name].dtype
+                return f"dtype mismatch for {prefix}{name}: the checkpoint has {found}, and the model has {held}."
+        return None
 
     def hold_in(self, buffers: Buffers, tensor: PackedTensor) -> None:
         if self.holders:
             buffers.update({name: self.holders[0][name] for name in self.buffer_names})
         else:
             for slot, piece in zip(self._all_slots(), itertools.chain(*tensor.matrices), strict=True):
-                arrays = _arrays_of(piece)
+                arrays = _arrays_to_hold(piece)
                 buffers.update({name: arrays[part] for part, name in slot.names})
-            buffers[self.scheme_buffer] = torch.tensor([*self.description()], dtype=torch.uint8, device=tensor.device)
+            buffers[self.scheme_buffer] = self._description_on(tensor.device)
         self.holders.append(buffers)
 
     def matrices(self, buffers: Buffers) -> Sequence[Matrix]:
@@ -139,6 +175,9 @@ class HeldWeight:
         for name in self.buffer_names:
             old = buffers[name]
             new = move(old, wide.device) if casts_integers else _apply_to_bits(function, old)
+            if name == self.scheme_buffer and new is not old:
+                # `to_empty` would leave it unwritten.
+                new = self._description_on(new.device)
             for holder in (buffers, *self.holders):
                 if holder[name] is old:
                     holder[name] = new
@@ -190,13 +229,9 @@ class Holder(torch.nn.Module):  # type: ignore[misc]
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        for name, weight in self._packed.items():
-            stored, own = state_dict.get(prefix + weight.scheme_buffer), weight.description()
-            if stored is not None and not stored.is_meta and (found := bytes(stored.tolist())) != own:
-                error_msgs.append(
-                    f"scheme mismatch for {prefix}{name}: the checkpoint has {found.decode(errors='replace')}, "
-                    f"and the model has {own.decode()}."
-                )
+        for weight in self._packed.values():
+            if mismatch := weight.mismatch(self._buffers, state_dict, prefix):
+                error_msgs.append(mismatch)
                 return
             weight.forget_pieces()
         super()._load_from_state_dict(

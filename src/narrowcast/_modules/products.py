@@ -23,7 +23,8 @@ def _is_weight(weight: Any, *, axes: int, transposed: bool) -> bool:
 
 @handles(functional.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor = None) -> Any:
-    if _is_input(input) and _is_weight(weight, axes=2, transposed=False):
+    suits = _is_input(input) and _is_weight(weight, axes=2, transposed=False)
+    if suits and (bias is None or bias.shape == weight.shape[:1]):
         return product(input, weight.matrices[0], bias)
     return NotImplemented
 

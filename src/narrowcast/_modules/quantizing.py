@@ -11,7 +11,7 @@ from narrowcast._api.arguments import one_of
 from narrowcast._api.blocks import quantize
 from narrowcast._checkpoint.disk.user_input import checked_globs
 from narrowcast._checkpoint.models.architectures import Architecture
-from narrowcast._modules.matrices import Tensor
+from narrowcast._modules.matrices import COMPUTE_DTYPES, Tensor
 from narrowcast._modules.packed_tensor import PackedTensor
 from narrowcast._modules.packing import Module, Place, is_conv1d, pack, places_of_parameters, rewritten_finder
 from narrowcast._modules.save_guard import guard_against_saving
@@ -50,11 +50,18 @@ def quantize_model(
         orders = {_is_transposed(weight, place) for place in places}
         if None in orders or len(orders) > 1:
             continue
+        if weight.dtype not in COMPUTE_DTYPES:
+            raise TypeError(
+                f"{places[0].path} is {weight.dtype}, and packed layers compute in float32, float16 or bfloat16: "
+                "cast the model first"
+            )
         try:
             quantized.append((_quantize(weight.detach(), bool(orders.pop()), scheme, rule), places))
         except Exception as error:
             error.add_note(f"This was while quantizing {places[0].path}. The model has not been changed.")
             raise
+    if not quantized:
+        warnings.warn("quantize_model found no weight to quantize", stacklevel=2)
     for tensor, places in quantized:
         pack(tensor, places)
     guard_against_saving(model)

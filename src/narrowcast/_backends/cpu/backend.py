@@ -94,8 +94,8 @@ class CpuBackend(Backend[int]):
         with tracing_lock:
             multiply = linear_schedule.multiply_for(product, sizes, self.processor)
             values = sizes.rows * sizes.columns
-            run_staging = self._launcher(multiply.staging, sizes, sizes.rows, values)
-            run_multiply = self._launcher(multiply, sizes, multiply.items(sizes), sizes.outputs * values)
+            run_staging = self._launcher(multiply.staging, sizes, memory, sizes.rows, values)
+            run_multiply = self._launcher(multiply, sizes, memory, multiply.items(sizes), sizes.outputs * values)
         address, arrays = memory.address, picker(product.buffers)
         scratch_bytes = multiply.staging.size(sizes)
 
@@ -110,17 +110,22 @@ class CpuBackend(Backend[int]):
     def _compile_product(self, work: Staging | Multiply) -> int:
         return self.compile(lower_kernel(work.kernel(), self.processor.target))
 
-    def _launcher(self, work: Staging | Multiply, sizes: Sizes, items: int, elements: int) -> Callable[..., None]:
+    def _launcher(
+        self, work: Staging | Multiply, sizes: Sizes, memory: Memory, items: int, elements: int
+    ) -> Callable[..., None]:
         """A function of the addresses of the work's buffers."""
         kernel, pool, numbers = self._product_program(work), _pool(), as_words(sizes)
         pack_job = struct.Struct(f"{JOB_FIELDS + len(work.buffers)}Q{len(numbers)}s").pack
         most_threads = min(items, elements // _ELEMENTS_PER_THREAD)
 
         def launch(*addresses: int) -> None:
-            is_alone = most_threads < 2 or _settings.this_thread.alone
-            workers = 0 if is_alone else pool.workers(min(_settings.threads, most_threads) - 1)
+            threads = 1 if _settings.this_thread.alone else min(_settings.threads, most_threads)
+            if threads > 1 and (team := memory.team()):
+                run, workers, source = pool.run_in_team, min(threads, team.size) - 1, team.start
+            else:
+                run, workers, source = pool.run, pool.workers(max(threads - 1, 0)), pool.address
             chunk = ceiling_divide(items, 4 * (workers + 1))
-            pool.run(pack_job(kernel, items, chunk, workers, pool.address, *addresses, numbers))
+            run(pack_job(kernel, items, chunk, workers, source, *addresses, numbers))
 
         return launch
 

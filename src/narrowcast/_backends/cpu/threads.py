@@ -21,6 +21,8 @@ started. For example, 12 items in chunks of 4, with worker A still spinning and 
 
 A worker's claim and the caller's cancellation are both a compare-and-swap from ASKED, so exactly one of them wins. That
 is why no worker can touch a job after its caller has returned. A caller that finds the pool busy runs its job alone.
+
+`run_in_team` runs a job on another library's OpenMP threads instead. It takes `GOMP_parallel` in the pool's place.
 """
 
 import ctypes
@@ -140,6 +142,32 @@ sleep:
   br label %look
 }}
 
+; Each thread of an OpenMP team comes here. As many as the job wants take a ticket, and work.
+define internal void @member(ptr %shared) {{
+  {_field("job", "shared", 0, "ptr")}
+  {_field("chunk", "job", 2)}
+  {_field("workers", "job", 3)}
+  %tickets = getelementptr i64, ptr %shared, i64 1
+  %next = getelementptr i64, ptr %shared, i64 {_LINE}
+  %ticket = atomicrmw add ptr %tickets, i64 1 monotonic
+  %wanted = icmp ule i64 %ticket, %workers
+  br i1 %wanted, label %work, label %done
+work:
+  call void @take(ptr %job, ptr %next, i64 %chunk)
+  br label %done
+done:
+  ret void
+}}
+
+define void @run_in_team(ptr %job) {{
+  %shared = alloca [{2 * _LINE} x i64]
+  store [{2 * _LINE} x i64] zeroinitializer, ptr %shared
+  store ptr %job, ptr %shared
+  {_field("start_team", "job", 4, "ptr")}
+  call void %start_team(ptr @member, ptr %shared, i32 0, i32 0)
+  ret void
+}}
+
 define void @run(ptr %job) {{
 start:
   %own = alloca i64
@@ -203,7 +231,9 @@ leave:
 
 class Pool:
     def __init__(self, processor: Processor) -> None:
-        run, self._worker = Compiler(processor).addresses(source(processor), ["run", "worker"])
+        names = ["run", "run_in_team", "worker"]
+        run, run_in_team, self._worker = Compiler(processor).addresses(source(processor), names)
+        self.run_in_team: Callable[[bytes], None] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(run_in_team)
         self.run: Callable[[bytes], None] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(run)
         # Never freed, since workers outlive the interpreter's objects.
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(

@@ -48,7 +48,7 @@ def quick_sum(product: Product, output: Value, total: Value, weight_gain: float)
         is_large |= factors.unusual_scales(tensor_scale, FLOAT32, 1)[1]
         factor *= tensor_scale
     scaled = total * factor
-    # A row of zeros has a tiny scale.
+    # A row of zeros has a tiny scale. Other terms that cancel exactly pass too, though `dequantize` might round them.
     return scaled, is_finite(scaled) & ~is_large & (~is_small | total.equals(0))
 
 
@@ -67,7 +67,10 @@ def careful_sum(product: Product, row: Value, output: Value) -> Value:
         terms = weights.convert(F64) * to_float32(run._replace(row=row).x(), product.x).convert(F64)
         return [sums + group_sum(terms, _CAREFUL_RUN)]
 
-    (total,) = loop(length_of("columns").ceiling_divide(_CAREFUL_RUN), [constant(0, F64)], add_run, may_be_empty=False)
+    # Padding and divergence make whole rows of x NaN. One run then settles the sum.
+    first = to_float32(Run(product, row, row.like(0), 1, is_ragged=False).x(), product.x)
+    runs = select(first.equals(first), length_of("columns").ceiling_divide(_CAREFUL_RUN), 1)
+    (total,) = loop(runs, [constant(0, F64)], add_run, may_be_empty=False)
     return total
 
 

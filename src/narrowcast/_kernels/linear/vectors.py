@@ -5,8 +5,7 @@ An item walks a few rows of the weight and of x together, and keeps a vector of 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import add, or_
+from operator import add
 
 from narrowcast._ir import memory
 from narrowcast._ir.control import after, loop, repeat, when
@@ -63,39 +62,43 @@ class Multiply:
         product = self.staging.product
         pairs = [self._pair(constant(place, U32)) for place in range(self.rows * self.outputs)]
         rows, outputs = [row for row, _ in pairs[: self.rows]], [output for _, output in pairs[:: self.rows]]
-        is_unusual, *sums = self._walk(rows, outputs)
+        unusual_outputs, *sums = self._walk(rows, outputs)
         gain = self.staging.model.unit if scales_each_sum(product) else 1
         quick = [quick_sum(product, output, _total(each), gain) for (_, output), each in zip(pairs, sums, strict=True)]
-        fails = reduce(or_, [~is_trusted for _, is_trusted in quick], is_unusual > 0)
-        stores = [store_result(product, *pair, total, ~fails) for pair, (total, _) in zip(pairs, quick, strict=True)]
+        stores, failures = [], constant(0, U32)
+        for place, (pair, (total, is_trusted)) in enumerate(zip(pairs, quick, strict=True)):
+            fails = ~is_trusted | ((unusual_outputs & (1 << place // self.rows)) > 0)
+            stores.append(store_result(product, *pair, total, ~fails))
+            failures |= fails.convert(U32) << place
 
         def redo(place: Value) -> list[Value]:
-            pair = self._pair(place)
-            return [store_result(product, *pair, careful_sum(product, *pair))]
+            pair, has_failed = self._pair(place), (failures >> place & 1) > 0
+            return [when(has_failed, [store_result(product, *pair, careful_sum(product, *pair))])]
 
-        effects = (*stores, when(fails, [repeat(constant(len(pairs), U32), redo)]))
+        effects = (*stores, when(failures > 0, [repeat(constant(len(pairs), U32), redo)]))
         return Kernel("narrowcast_linear", self.buffers, Sizes._fields, effects)
 
     def _walk(self, rows: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
-        """Whether anything was unusual, and then the sums: for each output, those of each row."""
+        """A bit for each output that met anything unusual, and then the sums: for each output, those of each row."""
         staging = self.staging
         steps = length_of("columns") // staging.step
         zeros = [constant(0, F32, staging.lanes)] * (len(rows) * len(outputs))
 
-        def add_step(step: Value, is_unusual: Value, *sums: Value, is_ragged: bool = False) -> list[Value]:
+        def add_step(step: Value, unusual: Value, *sums: Value, is_ragged: bool = False) -> list[Value]:
             runs = [Run(staging.product, output, step * staging.step, staging.step, is_ragged) for output in outputs]
             weights = [VectorWeights(run, staging) for run in runs]
-            is_unusual |= reduce(or_, [each.is_unusual for each in weights]).convert(U32)
+            for place, each in enumerate(weights):
+                unusual |= each.is_unusual.convert(U32) << place
             adder = _Adder(weights, list(sums), self.multiply_add)
             if len(rows) == 1:
                 adder.add_one_row(lambda position: staging.load_x(rows[0], step, position))
             else:
                 adder.add_rows(lambda position: [staging.load_x(row, step, position) for row in rows])
-            return [after(is_unusual, *adder.sequence), *adder.sums]
+            return [after(unusual, *adder.sequence), *adder.sums]
 
-        def add_span(span: Value, is_unusual: Value, *totals: Value) -> list[Value]:
+        def add_span(span: Value, unusual: Value, *totals: Value) -> list[Value]:
             first = span * _STEPS_IN_A_SPAN
-            count, initial = (steps - first).minimum(_STEPS_IN_A_SPAN), [is_unusual, *zeros]
+            count, initial = (steps - first).minimum(_STEPS_IN_A_SPAN), [unusual, *zeros]
             state = loop(count, initial, lambda turn, *state: add_step(first + turn, *state), may_be_empty=False)
             return [state[0], *map(add, totals, state[1:])]
 
