@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests import oracle
-from tests.api.harness import covering
+from tests.api.harness import Backend, covering
 from tests.api.products import DTYPES, MANY_ROWS, check_linear
 from tests.oracle.inputs import normal
 from tests.oracle.weights import (
@@ -222,3 +222,12 @@ def test_codes_that_are_not_finite(backend, scheme, dtype, rows, shape):
     weight = scaled_weight(case.scheme, codes, case.scales())
     for x in (case.dense(), case.sparse()):
         assert (~np.isfinite(case.check(backend, x, weight))).sum() == rows * len(spoiled)
+
+
+@pytest.mark.parametrize("situation", SITUATIONS, ids=lambda situation: situation.__name__)
+@covering({"cpu-torch": 2}, scheme=("mxint8", "fp8_block"), shape=SHAPES)
+def test_extreme_values_where_torch_multiplies_in_bfloat16(backend, scheme, shape, situation, monkeypatch):
+    """It is made to, even on a processor that has no instructions for that."""
+    monkeypatch.setattr("narrowcast._arrays.torch.HostLibrary.multiplies_quickly", lambda *_: True)
+    with Backend("fresh plans", 0, environment={"NARROWCAST_NATIVE": "1"}).selected():
+        situation(backend, Case(oracle.get_scheme(scheme), "bfloat16", 40, shape))

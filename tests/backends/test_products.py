@@ -25,7 +25,7 @@ from narrowcast._backends.selection import select_backend
 from narrowcast._ir.types import F64
 from narrowcast._ir.values import constant
 from narrowcast._kernels.linear.product import Product, Sizes
-from narrowcast._kernels.linear.repair import repair_kernel
+from narrowcast._kernels.linear.repair import Repair
 from narrowcast._lowering.pipeline import lower_kernel
 from tests import oracle
 from tests.api.harness import Backend, covering, only, record
@@ -163,7 +163,7 @@ def test_nvrtc_makes_tensor_core_code(architecture, scheme, dtype, rows):
     assert compile_source(source, architecture).startswith(b"\x7fELF")
     wanted = b"wgmma.mma_async" if (architecture, rows) == ("sm_90a", 64) else b"mma.sync"
     assert wanted in compile_source(source, architecture, "PTX")
-    repair = lower_kernel(repair_kernel(layout.product, is_regular=rows > 1, threads=256), target)
+    repair = lower_kernel(Repair(layout.product, is_regular=rows > 1, thread_block=256).kernel(), target)
     assert compile_source(kernel_source(repair), architecture).startswith(b"\x7fELF")
 
 

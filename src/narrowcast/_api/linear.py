@@ -106,7 +106,7 @@ def _plan(
     if not is_quick:
         return result, StripProduct(library, product, shape, FLOAT32)
     repair = chosen.prepare_repair(product, sizes, library)
-    return result, StripProduct(library, product, shape, product.x, repair and copying_first(copied, library, repair))
+    return result, StripProduct(library, product, shape, product.x, copying_first(copied, library, repair))
 
 
 def _has_rows(part: ArrayType) -> bool:

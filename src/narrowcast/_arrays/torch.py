@@ -24,6 +24,7 @@ from narrowcast._spec.dtypes import dtype_name
 
 # The helpers of torch's own generated code. Each takes under half the time of its public equivalent.
 _guards = torch._C._dynamo.guards
+_LIFT_OF_X = 2.0**8
 _HUGE_BYTES = 2**22
 OUT_WITH_GRADIENT = "out cannot be used while a gradient is recorded: leave it out, or call under torch.no_grad()"
 
@@ -136,6 +137,13 @@ class HostLibrary(TorchLibrary):
 
     def multiplies_quickly(self, dtype: Any) -> bool:
         return dtype is torch.bfloat16 and bool(torch.cpu._is_avx512_bf16_supported())
+
+    def multiply(self, x: Array, strips: Iterable[Strip], bias: Array | None, out: Array) -> None:
+        if x.dtype is torch.bfloat16:
+            # The processor's bfloat16 instructions treat subnormals as zero, so x is lifted clear of them too.
+            x = x.detach() * _LIFT_OF_X
+            strips = (strip._replace(lift=strip.lift * _LIFT_OF_X) for strip in strips)
+        super().multiply(x, strips, bias, out)
 
     def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Array]:
         allocate = functools.partial(_guards._empty_strided_cpu, *_sizes_and_strides(shape), dtype)

@@ -96,6 +96,6 @@ class Backend(ABC, Generic[Program]):
         """As `prepare`, for a product that it fuses. No size is zero."""
         raise NotImplementedError
 
-    def prepare_repair(self, product: Product, sizes: Sizes, memory: Memory) -> Run | None:
-        """What works out again each result that is not finite, after the library's product. None if there is none."""
-        return None
+    def prepare_repair(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
+        """The same, for what follows the library's product and works out again each result that is not finite."""
+        raise NotImplementedError

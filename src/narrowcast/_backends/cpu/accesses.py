@@ -28,7 +28,7 @@ class AccessBuilder(Builder):
         nontemporal = self._kernel.nontemporal and value.operation == "store" and access.alignment == 16
         if not nontemporal and access.hop != IN_CACHE:
             self._run_ahead(value, address)
-        if value.operation == "load" and value.operands[1].uniform == access.size:
+        if value.operation == "load" and not access.alignment and value.operands[1].uniform == access.size:
             return self._assign(f"load {type_name(data)}, ptr {address}, align 1")
         # Only lengths that are powers of two cross between basic blocks: LLVM would split any other into single lanes.
         lanes = next_power_of_two(data.lanes)

@@ -6,6 +6,7 @@ import itertools
 import struct
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 from narrowcast import _settings
 from narrowcast._backends.base import Backend, Memory, Operands, Run, as_words, picker
@@ -18,11 +19,14 @@ from narrowcast._backends.cpu.threads import JOB_FIELDS, Pool
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._ir.memory import Kernel
 from narrowcast._kernels.linear.product import Product, Sizes
+from narrowcast._kernels.linear.repair import Repair
 from narrowcast._kernels.linear.staging import Staging
 from narrowcast._kernels.linear.vectors import Multiply
 from narrowcast._kernels.work import Launch
 from narrowcast._lowering.pipeline import lower_kernel
 from narrowcast._spec.numbers import ceiling_divide
+
+_ProductWork: TypeAlias = Staging | Multiply | Repair
 
 _CACHE_LINE = 64
 _ELEMENTS_PER_THREAD = 2**16
@@ -107,11 +111,17 @@ class CpuBackend(Backend[int]):
 
         return run
 
-    def _compile_product(self, work: Staging | Multiply) -> int:
+    def prepare_repair(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
+        with tracing_lock:
+            launch = self._launcher(Repair(product), sizes, memory, Repair.items(sizes), sizes.rows * sizes.outputs)
+        arrays = picker([*product.buffers, "result"])
+        return lambda operands: launch(*map(memory.address, arrays(operands)))
+
+    def _compile_product(self, work: _ProductWork) -> int:
         return self.compile(lower_kernel(work.kernel(), self.processor.target))
 
     def _launcher(
-        self, work: Staging | Multiply, sizes: Sizes, memory: Memory, items: int, elements: int
+        self, work: _ProductWork, sizes: Sizes, memory: Memory, items: int, elements: int
     ) -> Callable[..., None]:
         """A function of the addresses of the work's buffers."""
         kernel, pool, numbers = self._product_program(work), _pool(), as_words(sizes)

@@ -17,7 +17,7 @@ from narrowcast._backends.locking import tracing_lock
 from narrowcast._errors import BackendError
 from narrowcast._ir.memory import Kernel
 from narrowcast._kernels.linear.product import Product, Sizes
-from narrowcast._kernels.linear.repair import RESULTS_IN_AN_ITEM, repair_kernel
+from narrowcast._kernels.linear.repair import RESULTS_IN_AN_ITEM, Repair
 from narrowcast._kernels.work import Launch
 from narrowcast._lowering.pipeline import lower_kernel
 from narrowcast._spec.numbers import ceiling_divide
@@ -94,11 +94,10 @@ class CudaBackend(Backend[int]):
         return run
 
     def _compile_repair(self, product: Product, is_regular: bool) -> int:
-        return self.compile(lower_kernel(repair_kernel(product, is_regular, _REPAIR_THREADS), self.schedule.target))
+        return self.compile(lower_kernel(Repair(product, is_regular, _REPAIR_THREADS).kernel(), self.schedule.target))
 
     def prepare_repair(self, product: Product, sizes: Sizes, memory: Memory) -> Run:
-        results = sizes.rows * sizes.outputs
-        items = ceiling_divide(results, RESULTS_IN_AN_ITEM)
+        results, items = sizes.rows * sizes.outputs, Repair.items(sizes)
 
         def kernel_for(are_aligned: bool) -> int:
             with tracing_lock:
