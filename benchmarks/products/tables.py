@@ -174,6 +174,22 @@ def linear_model(file):
     return table([file["run"]["model"], *headings], lines)
 
 
+def linear_headline():
+    """For the README."""
+    gpu, cpu = (Results(_read(run)["rows"]) for run in ("gpu", "cpu"))
+
+    def speeds(results, rivals, **fields):
+        wanted = {"scheme": "nvfp4", "layer": "14336x4096", **fields}
+        (ours,) = [case for case in results.ours if wanted.items() <= case._asdict().items()]
+        comparisons = results.comparisons(ours)
+        return ", ".join(f"{comparisons[rival].speed:.1f}x {title}" for rival, title in rivals.items())
+
+    on_gpu, on_cpu = {"wide": "cuBLAS bf16", "Humming": "Humming"}, {"wide bfloat16": "torch bf16", GGML: GGML}
+    lines = [["H100", str(rows), speeds(gpu, on_gpu, x=BFLOAT16, rows=rows)] for rows in (1, 16, 256)]
+    lines.append(["CPU, one thread", "1", speeds(cpu, on_cpu, threads=1, rows=1)])
+    return table(["`linear` with NVFP4 weights, 14336 x 4096", "Rows of x", "Speed"], lines)
+
+
 def _machine(name, run):
     if name == "gpu":
         return run["gpu"]
