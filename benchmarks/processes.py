@@ -1,9 +1,10 @@
-"""A process that runs one call at a time, and outlives a crash or a hang."""
+"""Processes that each run one call at a time, and outlive a crash or a hang."""
 
 import faulthandler
 import multiprocessing
 import threading
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from queue import SimpleQueue
 
 LONGEST_CALL = 150
 """Seconds after which a call is taken to hang."""
@@ -38,3 +39,37 @@ class Process:
 
     def stop(self):
         self._pool.shutdown()
+
+
+class Processes:
+    """Several that compile at once. A process keeps what it compiles, so a group of jobs stays with its first one."""
+
+    def __init__(self, count):
+        self._all = [Process() for _ in range(count)]
+        self._owners = {}
+
+    def __len__(self):
+        return len(self._all)
+
+    def owner(self, group=None):
+        """The first process takes whatever was not shared out."""
+        return self._owners.get(group, self._all[0])
+
+    def share_out(self, groups, run):
+        """Give each group in turn to an idle process, and call `run(job)` for each of the group's jobs."""
+        idle = SimpleQueue()
+        for process in self._all:
+            idle.put(process)
+
+        def run_group(group):
+            self._owners[group] = idle.get()
+            for job in groups[group]:
+                run(job)
+            idle.put(self._owners[group])
+
+        with ThreadPoolExecutor(len(self._all)) as threads:
+            list(threads.map(run_group, groups))
+
+    def stop(self):
+        with ThreadPoolExecutor() as threads:
+            threads.map(Process.stop, self._all)

@@ -4,13 +4,12 @@ import traceback
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
 
 from benchmarks import timing
-from benchmarks.processes import Process
+from benchmarks.processes import Processes
 from benchmarks.suites import SUITES
 
 PEERS_AT_ONCE = 4
@@ -51,16 +50,14 @@ class Workers:
     """With a count of one, everything runs in this process."""
 
     def __init__(self, count):
-        self._processes = [Process() for _ in range(count)] if count > 1 else []
-        self._owners = {}
+        self._processes = Processes(count if count > 1 else 0)
         self._crashes = {}
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        with ThreadPoolExecutor() as threads:
-            threads.map(Process.stop, self._processes)
+        self._processes.stop()
 
     def rehearse(self, jobs):
         """Compile everything. A process keeps what it compiles, and so later times the rows that it rehearsed."""
@@ -70,27 +67,16 @@ class Workers:
         # The slowest to compile go first, so that the processes finish together.
         for job in sorted(jobs, key=lambda job: job.suite not in ("overheads", "peers", "activations")):
             groups[job.group].append(job._replace(bench=replace(job.bench, is_rehearsal=True)))
-        idle = SimpleQueue()
-        for process in self._processes:
-            idle.put(process)
-
-        def rehearse_group(group):
-            self._owners[group] = idle.get()
-            for job in groups[group]:
-                self._figures(job)
-            idle.put(self._owners[group])
-
-        with ThreadPoolExecutor(len(self._processes)) as threads:
-            list(threads.map(rehearse_group, groups))
+        self._processes.share_out(groups, self._figures)
 
     def copy_rate(self, bench):
-        return self._processes[0].call(_copy_rate, bench) if self._processes else _copy_rate(bench)
+        return self._processes.owner().call(_copy_rate, bench) if self._processes else _copy_rate(bench)
 
     def _figures(self, job):
         key = job.group, job.name
         if key not in self._crashes:
             try:
-                return self._owners[job.group].call(_measure, job) if self._processes else _measure(job)
+                return self._processes.owner(job.group).call(_measure, job) if self._processes else _measure(job)
             except Exception:
                 self._crashes[key] = traceback.format_exc()
         return self._crashes[key]
