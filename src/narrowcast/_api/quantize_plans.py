@@ -12,15 +12,17 @@ from narrowcast._api.quantized_results import QuantizedResult
 from narrowcast._api.results import result_of
 from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Backend, Operands, Run
+from narrowcast._kernels.blocks.fitted import QuantizeFitted
 from narrowcast._kernels.blocks.grid import ONE_BLOCK
-from narrowcast._kernels.blocks.quantize import WRITTEN_PARTS, Quantize, TensorScaleSource
+from narrowcast._kernels.blocks.quantize import Quantize, TensorScaleSource
 from narrowcast._kernels.blocks.sources import ArraySource, Source
 from narrowcast._kernels.blocks.swizzling import Padding
 from narrowcast._kernels.views import swap_last_axes
 from narrowcast._spec.formats import FLOAT32
 from narrowcast._spec.numbers import checked_integer
 from narrowcast._spec.parts import blocks_shape, check_swizzled, parts_of
-from narrowcast._spec.schemes import get_scheme, rules_for
+from narrowcast._spec.schemes import FittedScheme, get_scheme, rules_for
+from narrowcast._spec.tables import TableFormat
 
 
 def checked_work(
@@ -28,15 +30,28 @@ def checked_work(
 ) -> Quantize:
     """The work as it was asked for. Its block is set later, since an array's lengths may be symbols."""
     scheme = get_scheme(scheme)
-    if unwritten := [part.name for part in parts_of(scheme) if part.name not in WRITTEN_PARTS]:
-        raise ValueError(f"a scheme with {' and '.join(unwritten)} can only be decoded")
     if tensor_scale and not scheme.two_level:
         raise ValueError(f"tensor_scale is for two-level schemes such as nvfp4, not {scheme}")
     rules = rules_for(scheme)
     rule = rules[0] if rule is None else one_of("rule", rule, rules, " for this scheme")
     mode, seed = checked_rounding(rounding, scheme.element)
     padding = Padding() if check_swizzled(scheme, swizzled) else None
-    return Quantize(source, scheme, ONE_BLOCK, rule, mode, tensor_scale, seed, swizzled=padding)
+    if not isinstance(scheme, FittedScheme):
+        return Quantize(source, scheme, ONE_BLOCK, rule, mode, tensor_scale, seed, swizzled=padding)
+    _check_fitted(scheme, mode)
+    return QuantizeFitted(source, scheme, ONE_BLOCK, rule, mode, seed=seed, swizzled=padding)
+
+
+def _check_fitted(scheme: FittedScheme, rounding: str) -> None:
+    if not scheme.can_be_fitted:
+        raise ValueError(f"{scheme} can only be decoded")
+    if isinstance(scheme.element, TableFormat) and rounding != "nearest":
+        raise ValueError(f"rounding must be 'nearest' for a scheme whose elements are a table, not {rounding!r}")
+    if rounding not in ("nearest", "stochastic"):
+        # With a negative scale or an offset, the direction of a code is not that of its value.
+        raise ValueError(
+            f"rounding must be 'nearest' or a Stochastic for a scheme with fitted scales, not {rounding!r}"
+        )
 
 
 class Orientation(NamedTuple):

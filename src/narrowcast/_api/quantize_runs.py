@@ -1,6 +1,7 @@
 """The launches that one quantization takes. Most take one.
 
 Before it may come the array's largest magnitude, for a tensor scale, and the maxima of blocks too large for a cache.
+Nested scales are fitted first.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from narrowcast._arrays.library import Array, Library, Shape
 from narrowcast._backends.base import Backend, Operands, Run
 from narrowcast._backends.cuts import Arrays
 from narrowcast._backends.schedule import Schedule
+from narrowcast._kernels.blocks.fitted import FitLines, QuantizeFitted
 from narrowcast._kernels.blocks.grid import arrange, as_one_block
 from narrowcast._kernels.blocks.maxima import Largest, Maxima
 from narrowcast._kernels.blocks.quantize import FoundScale, Quantize
@@ -82,6 +84,8 @@ def arranged(work: Quantize, shape: Shape, keeps_rows: bool) -> tuple[Quantize, 
     matrices, block = arrange(work.scheme, shape, keeps_rows or work.swizzled is not None)
     swizzled = None if work.swizzled is None else padding_of(block, matrices)
     rule = rules_for(work.scheme)[0] if work.rule == "best" and not can_search(work.scheme, shape) else work.rule
+    if isinstance(work, QuantizeFitted):
+        work = replace(work, is_ragged=matrices.columns % block.columns != 0)
     return replace(work, block=block, rule=rule, swizzled=swizzled), matrices
 
 
@@ -96,6 +100,10 @@ def add_quantize(launches: Launches, work: Quantize, shape: Shape, views: Views)
         finding = largest_of_all(launches.schedule, work.source, shape, views, work.buffer_of("largest"), finite=True)
         work = replace(work, tensor_scale=FoundScale(launches.add_maxima(finding, ()), scheme))
     work, matrices = arranged(work, shape, keeps_rows=bool(views))
+    if isinstance(work, QuantizeFitted) and work.lines:
+        for name in work.lines:
+            launches.add_scratch(name, blocks_shape(scheme, shape), 4)
+        launches.add(*launches.schedule.quantize(FitLines.before(work), Arrays(matrices, views)))
     *finding_maxima, quantizing = launches.schedule.quantize(work, Arrays(matrices, views))
     for launch in finding_maxima:
         launches.add_maxima(launch, blocks_shape(scheme, shape))

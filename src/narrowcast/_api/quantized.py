@@ -58,6 +58,9 @@ class Quantized:
     `data` holds the codes, packed "lsb" along the last axis. `scales` has one entry for each block. `tensor_scale` is
     a 0-d float32 array for a two-level scheme, else None. `shape` counts values. If `swizzled`, `scales` is flat, as
     `swizzle_scales` gives it.
+
+    `zero_points` and `offsets` have one entry for each block, and `super_scales` and `super_offsets` one for each 256
+    columns. Each is None unless the scheme has it.
     """
 
     # Pickles and torch's files record this name, so it must outlast any move of the class.
@@ -70,6 +73,9 @@ class Quantized:
     tensor_scale: Array
     # Only a scheme that has such a part stores it, so that `Quantized(**vars(q))` makes an ordinary `q` again.
     zero_points: Array = None
+    offsets: Array = None
+    super_scales: Array = None
+    super_offsets: Array = None
     swizzled: bool = False
 
     def __init__(
@@ -81,8 +87,13 @@ class Quantized:
         shape: Sequence[int],
         tensor_scale: Any = None,
         swizzled: bool = False,
+        zero_points: Array = None,
+        offsets: Array = None,
+        super_scales: Array = None,
+        super_offsets: Array = None,
     ) -> None:
-        _check_and_fill(self, scheme, shape, {"data": data, "scales": scales, "tensor_scale": tensor_scale}, swizzled)
+        arrays = data, scales, tensor_scale, zero_points, offsets, super_scales, super_offsets
+        _check_and_fill(self, scheme, shape, dict(zip(PART_NAMES, arrays, strict=True)), swizzled)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a Quantized does not change: make a new one with another {name}")

@@ -13,6 +13,7 @@ from narrowcast._codecs.errors import ERROR_RUN
 from narrowcast._codecs.packing import group_length
 from narrowcast._kernels.blocks import squared_norms
 from narrowcast._kernels.blocks.dequantize import Dequantize
+from narrowcast._kernels.blocks.fitted import QuantizeFitted
 from narrowcast._kernels.blocks.grid import ONE_BLOCK, SHORT_ROW, WHOLE, BlockShape
 from narrowcast._kernels.blocks.maxima import Largest, Maxima
 from narrowcast._kernels.blocks.quantize import Quantize
@@ -77,7 +78,7 @@ class Schedule(Preferences):
     def quantize(self, work: Quantize, arrays: Arrays) -> list[Launch]:
         """One launch; or two, if the blocks' maxima must be found first."""
         work = self._settled(work)
-        block, shape, searches = work.block, arrays.shape, work.rule == "best"
+        block, shape, searches = work.block, arrays.shape, work.searches
         widest_bits = max(work.source.type.bits, 32)
         transposing = self._transposing(work, arrays, (work.back_to or work.scheme.element).bits, block)
         if transposing and searches and block.rows != 1:
@@ -133,7 +134,7 @@ class Schedule(Preferences):
         """The work, with the choices that depend on the machine."""
         if work.swizzled is not None and self.copies_arrays:
             work = replace(work, swizzled=Padding())
-        if work.rule == "best" and self.target.multiply_add:
+        if work.searches and self.target.multiply_add and not isinstance(work, QuantizeFitted):
             work = replace(work, estimating=estimates.method_for(work.scheme, self.estimate_methods))
         return work
 
@@ -254,7 +255,7 @@ def _is_odd(block: BlockShape, lanes: int) -> bool:
 def _fits_in(cut: Cut, work: Quantize, shape: Matrices) -> bool:
     """Whether a kernel with this cut can quantize as it goes: each block lies in a step, a few threads, or the tile."""
     rows, columns = work.block
-    if rows != 1 or work.rule == "best":
+    if rows != 1 or work.searches:
         return False
     if columns == WHOLE or cut.lanes % columns == 0:
         return True

@@ -16,6 +16,7 @@ from narrowcast._spec.formats import (
     is_narrow,
     least_positive,
 )
+from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
 
 
@@ -61,6 +62,13 @@ def _block_text(scheme: Scheme) -> str:
     return "row" if scheme.block == (1, -1) else f"{rows}x{columns}"
 
 
+def _scale_text(scheme: Scheme) -> str:
+    formats = {part.name: part.format.name for part in parts_of(scheme)}
+    levels = [formats[name] for name in ("scales", "tensor_scale", "super_scales") if name in formats]
+    further = [name.replace("_", " ") for name in ("zero_points", "offsets") if name in formats]
+    return ", ".join([" x ".join(levels), *further])
+
+
 def _print_schemes(schemes: Mapping[str, Scheme]) -> None:
     from narrowcast._checkpoint.convert.encodings import layouts_for
 
@@ -69,7 +77,7 @@ def _print_schemes(schemes: Mapping[str, Scheme]) -> None:
             name,
             scheme.element.name,
             _block_text(scheme),
-            f"{scheme.scale.name} x float32" if scheme.two_level else scheme.scale.name,
+            _scale_text(scheme),
             ", ".join(layouts_for(scheme)),
         )
         for name, scheme in schemes.items()

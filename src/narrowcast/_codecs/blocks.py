@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from narrowcast._codecs import exponents
-from narrowcast._codecs.conversion import cast, is_finite, saturate_where, to_float32
+from narrowcast._codecs.conversion import is_finite, saturate_where, to_float32
 from narrowcast._codecs.division import scaled_divide
 from narrowcast._ir.types import F32, U8, unsigned
 from narrowcast._ir.values import Value, node, select
-from narrowcast._spec.formats import E8M0, FLOAT32, Format
-from narrowcast._spec.schemes import AsymmetricScheme, Scheme
+from narrowcast._spec.formats import E8M0, Format, is_narrow
+from narrowcast._spec.parts import parts_of
+from narrowcast._spec.schemes import Scheme, is_nested
 
 
 class BlockScales(NamedTuple):
@@ -20,7 +21,7 @@ class BlockScales(NamedTuple):
 
     scheme: Scheme
     parts: Mapping[str, Value]
-    """The codes of each of the scheme's parts but the data: a lane for each block, or one lane for them all."""
+    """The codes of each of the scheme's parts but the data: a lane for each block or super block, or one for all."""
 
     @staticmethod
     def of(scheme: Scheme, codes: Value, tensor_scale: Value | None) -> "BlockScales":
@@ -34,8 +35,31 @@ class BlockScales(NamedTuple):
     @property
     def values(self) -> Value:
         """What each block's elements are multiplied by."""
-        stored = to_float32(self.codes, self.scheme.scale)
+        stored = self._widened("scales")
+        if is_nested(self.scheme):
+            return stored * self._widened("super_scales").spread_over(stored)
         return stored * self.parts["tensor_scale"].bitcast(F32) if "tensor_scale" in self.parts else stored
+
+    @property
+    def zero_points(self) -> Value | None:
+        """What is taken from each block's elements first."""
+        return self._widened("zero_points") if "zero_points" in self.parts else None
+
+    @property
+    def offsets(self) -> Value | None:
+        """What is added to each block's products."""
+        if "offsets" not in self.parts:
+            return None
+        stored = self._widened("offsets")
+        return stored * -self._widened("super_offsets").spread_over(stored) if is_nested(self.scheme) else stored
+
+    def format_of(self, name: str) -> Format:
+        return next(part.format for part in parts_of(self.scheme) if part.name == name)
+
+    def _widened(self, name: str) -> Value:
+        codes, format = self.parts[name], self.format_of(name)
+        # A byte that was made elsewhere may have bits above its code.
+        return to_float32(codes & ((1 << format.bits) - 1) if is_narrow(format) else codes, format)
 
     def encode(self, values: Value, source: Format, amax: Value, rounding: str, noise: Value | None) -> Value:
         """The codes of `quotients`, as one node. Where a block is not finite they are unspecified."""
@@ -68,12 +92,18 @@ class BlockScales(NamedTuple):
         # A zero block's scale is tiny, but any divisor leaves its zeros as they are.
         return select(amax > 0, self.values, 1)
 
+    def unsaturated(self, codes: Value) -> Value:
+        """The float32 values that codes stand for. Each operation rounds, and may overflow."""
+        values = to_float32(codes, self.scheme.element)
+        if (zero_points := self.zero_points) is not None:
+            values -= zero_points.spread_over(codes)
+        values *= self.values.spread_over(codes)
+        return values if (offsets := self.offsets) is None else values + offsets.spread_over(codes)
+
     def products(self, codes: Value, wide: Format) -> Value:
-        """The values that codes stand for, as codes of `wide`."""
-        scheme = self.scheme
-        stored, scale = to_float32(codes, scheme.element), self.values.spread_over(codes)
-        if isinstance(scheme, AsymmetricScheme):
-            zero_points = to_float32(self.parts["zero_points"], scheme.zero_point)
-            # As in the tools that write zero points, a product that overflows is infinite.
-            return cast((stored - zero_points.spread_over(codes)) * scale, FLOAT32, wide)
-        return saturate_where(is_finite(stored) & is_finite(scale), stored * scale, wide)
+        """The same, as codes of `wide`. They saturate wherever all their terms are finite."""
+        finite = is_finite(to_float32(codes, self.scheme.element))
+        for term in (self.values, self.zero_points, self.offsets):
+            if term is not None:
+                finite &= is_finite(term.spread_over(codes))
+        return saturate_where(finite, self.unsaturated(codes), wide)

@@ -11,11 +11,13 @@ from functools import reduce
 from operator import or_
 
 from narrowcast._codecs import exponents, packing
+from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import to_float32
 from narrowcast._ir.types import BOOL, F32, U8, U32
 from narrowcast._ir.values import Value, constant
 from narrowcast._spec.formats import E8M0, FLOAT32, FloatFormat, Format, least_positive
-from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.schemes import is_nested
+from narrowcast._spec.tables import TableFormat
 
 _MAGNITUDE = 0x7FFFFFFF
 
@@ -25,7 +27,9 @@ LEAST_USUAL, MOST_USUAL = 2.0**-80, 2.0**17
 
 
 def unit(element: Format) -> float:
-    """A float's least normal value, or an integer's step."""
+    """A float's least normal value, an integer's step, or 1 for a table."""
+    if isinstance(element, TableFormat):
+        return 1
     return 2.0 ** (1 - element.bias) if isinstance(element, FloatFormat) else least_positive(element)
 
 
@@ -40,6 +44,11 @@ def times_power(values: Value, power: float) -> Value:
 def scale_values(codes: Value, format: Format) -> Value:
     """They are wrong only where `unusual_scales` says so."""
     return exponents.widen_normal(codes).bitcast(F32) if format == E8M0 else to_float32(codes, format)
+
+
+def block_scales(blocks: BlockScales) -> Value:
+    """As `scale_values`, with any super scales."""
+    return blocks.values if is_nested(blocks.scheme) else scale_values(blocks.codes, blocks.scheme.scale)
 
 
 def _bits_of_limit(limit: float) -> int:
@@ -64,14 +73,20 @@ def _is_between_zero_and(limit: float, magnitudes: Value) -> Value:
     return magnitudes - 1 < _bits_of_limit(limit) - 1
 
 
-def unusual_blocks(scheme: Scheme, packed: Value, scales: Value, zero_points: Value | None = None) -> Value:
-    """Whether a run of codes may be wrong in a quick product. It takes its blocks' parts as float32 values."""
-    element = scheme.element
+def unusual_blocks(blocks: BlockScales, packed: Value) -> Value:
+    """Whether a run of codes may be wrong in a quick product."""
+    scheme, element = blocks.scheme, blocks.scheme.element
+    if is_nested(scheme):
+        # A float16 times two small integers is never near either end of float32's range.
+        return constant(0, BOOL)
+    scales = block_scales(blocks)
     is_small, is_large = unusual_scales(scales, scheme.scale, unit(element))
-    if zero_points is not None:
+    if (zero_points := blocks.zero_points) is not None:
         is_slight = _is_between_zero_and(unit(element) * 2.0**-20, zero_points.raw & _MAGNITUDE)
         return (is_small | is_large | is_slight).any()
-    if is_small.uniform is None:
+    if (offsets := blocks.offsets) is not None:
+        is_small |= unusual_scales(offsets, blocks.format_of("offsets"), 1)[0]
+    elif is_small.uniform is None and not isinstance(element, TableFormat):
         # Every block of zeros has a tiny scale, and those are common.
         is_small &= _has_nonzero(packed, element, scales.lanes)
     is_unusual = is_small | is_large

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from narrowcast._codecs import floats, integers, packing
 from narrowcast._codecs.conversion import to_float32
 from narrowcast._codecs.factors import times_power, unit
-from narrowcast._ir.types import BOOL, F32, U8, U16, U32
+from narrowcast._ir.types import BOOL, F32, S32, U8, U16, U32
 from narrowcast._ir.values import Value, constant, lookup, lookup_words, patterns, shuffle
 from narrowcast._spec.formats import FLOAT16, FloatFormat, Format, IntFormat
+from narrowcast._spec.tables import TableFormat
 
 _LANE_BYTES = 16
 """x86 shuffles bytes only within each so many."""
@@ -54,6 +55,11 @@ def by_word_table(packed: Value, element: Format, lanes: int) -> Decoded:
             columns = tuple((first + word) * per_word + place for word in range(lanes))
             vectors.append(Vector(lookup_words(table, words >> place * element.bits).bitcast(F32), columns))
     return Decoded(vectors, 1)
+
+
+def byte_tables_suit(element: Format) -> bool:
+    """Whether each value is a bfloat16."""
+    return not isinstance(element, TableFormat) or not any(F32.pattern(value) & 0xFFFF for value in element.values)
 
 
 def by_byte_tables(packed: Value, element: Format, lanes: int) -> Decoded:
@@ -115,6 +121,8 @@ def in_order(packed: Value, element: Format, lanes: int) -> Decoded:
     codes = packing.unpack(packed, element.bits, "lsb")
     if isinstance(element, IntFormat):
         pieces = _cut(codes, range(codes.lanes), lanes)
+        if not element.signed:
+            return Decoded([Vector(piece.convert(S32).convert(F32), columns) for piece, columns in pieces], 1)
         vectors = [Vector(integers.steps_from_top(piece, element), columns) for piece, columns in pieces]
         return Decoded(vectors, 2.0 ** (8 - element.bits))
     return Decoded(_cut(_in_units(codes, element), range(codes.lanes), lanes), 1)

@@ -10,6 +10,8 @@ from narrowcast._ir.types import BF16, F32, U16
 from narrowcast._ir.values import Value
 from narrowcast._lowering.target import Target
 from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, has_nan, least_positive
+from narrowcast._spec.schemes import is_symmetric
+from narrowcast._spec.tables import TableFormat
 
 
 def lower_block_decode(value: Value, target: Target) -> Value | None:
@@ -21,10 +23,19 @@ def lower_block_decode(value: Value, target: Target) -> Value | None:
 
 
 def _may_overflow(blocks: BlockScales, wide: Format) -> Value:
-    """Where a scale is NaN, or so large that a product might have to saturate."""
-    limit = min(wide.max, FLOAT32.max) / -blocks.scheme.element.min
+    """Where a scale or an offset is NaN, or so large that a value might have to saturate."""
+    element, limit = blocks.scheme.element, min(wide.max, FLOAT32.max)
+    reach = max(-element.min, element.max)
+    if (offsets := blocks.offsets) is not None:
+        return _exceeds(blocks.values, limit / 2 / reach) | _exceeds(offsets, limit / 2)
+    if (zero_points := blocks.zero_points) is not None:
+        return _exceeds(blocks.values, limit / 3 / reach) | _exceeds(zero_points, 2 * reach)
+    return _exceeds(blocks.values, limit / reach)
+
+
+def _exceeds(values: Value, limit: float) -> Value:
     power_below_limit = math.ldexp(1, math.frexp(limit)[1] - 1)
-    return (blocks.values.raw & 0x7FFFFFFF) > F32.pattern(min(power_below_limit, FLOAT32.max))
+    return (values.raw & 0x7FFFFFFF) > F32.pattern(min(power_below_limit, FLOAT32.max))
 
 
 def _with_tiny_scales_apart(blocks: BlockScales, codes: Value, wide: Format, usual: Value, target: Target) -> Value:
@@ -42,20 +53,18 @@ def _with_tiny_scales_apart(blocks: BlockScales, codes: Value, wide: Format, usu
 
 
 def _is_plain_product(blocks: BlockScales) -> bool:
-    """Whether a value is only its code times a scale."""
-    return blocks.parts.keys() <= {"scales", "tensor_scale"}
+    """Whether a value is only its code times a scale, and bfloat16 holds the code's value."""
+    return is_symmetric(blocks.scheme) and not isinstance(blocks.scheme.element, TableFormat)
 
 
 def _products(blocks: BlockScales, codes: Value, wide: Format, target: Target) -> Value:
     """Saturation costs more than the product, so it is left to the rare steps that may need it."""
     careful = blocks.products(codes, wide)
-    if not _is_plain_product(blocks):
-        return careful
     element, scale = blocks.scheme.element, blocks.values
     may_overflow = _may_overflow(blocks, wide)
-    floats = to_float32(codes, element) * scale.spread_over(codes)
+    floats = blocks.unsaturated(codes)
     general = cast(floats, FLOAT32, wide)
-    if wide != BFLOAT16:
+    if wide != BFLOAT16 or not _is_plain_product(blocks):
         return rarely(may_overflow, careful, general)
 
     short, scale_is_power = cast(codes, element, BFLOAT16), blocks.scheme.scale == E8M0

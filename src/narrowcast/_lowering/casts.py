@@ -12,11 +12,11 @@ The docstrings of the two `encode_by_` functions each follow a value through.
 
 from dataclasses import replace
 
-from narrowcast._codecs import floats, integers, portable, short_lanes
+from narrowcast._codecs import floats, integers, portable, short_lanes, tables
 from narrowcast._codecs.conversion import LANE_TYPES, Conversion
 from narrowcast._codecs.rounding import Unrounded
 from narrowcast._ir.types import BF16, F32, F64, U16, U32
-from narrowcast._ir.values import Value, patterns, tabulate
+from narrowcast._ir.values import Value, lookup_words, patterns, tabulate
 from narrowcast._lowering.target import Target
 from narrowcast._spec.formats import (
     BFLOAT16,
@@ -30,6 +30,7 @@ from narrowcast._spec.formats import (
     is_narrow,
     least_positive,
 )
+from narrowcast._spec.tables import TableFormat
 
 
 def lower_conversion(value: Value, target: Target) -> Value | None:
@@ -53,6 +54,9 @@ def _nearest_value(bits: Value, format: Format, target: Target) -> Value:
 
 
 def _cast(codes: Value, conversion: Conversion, noise: Value | None, target: Target) -> Value:
+    if isinstance(conversion.source, TableFormat):
+        assert conversion.result == FLOAT32
+        return _from_table(codes, conversion.source, target)
     for native in target.casts:
         if (converted := native(codes, conversion)) is not None:
             return converted
@@ -70,6 +74,15 @@ def _cast(codes: Value, conversion: Conversion, noise: Value | None, target: Tar
     if _is_exact(conversion) and conversion.result == BFLOAT16:
         return (widened >> 16).convert(U16)
     return _cast(widened, conversion._replace(source=FLOAT32), noise, target)
+
+
+def _from_table(codes: Value, table: TableFormat, target: Target) -> Value:
+    if target.word_tables and codes.lanes % 16 == 0:
+        entries = [F32.pattern(value) for value in table.values]
+        return lookup_words(patterns(entries * (32 // len(entries)), U32), codes.convert(U32))
+    if target.table_bits >= table.bits:
+        return tabulate(lambda every: tables.widen(every, table), codes, table.bits)
+    return tables.widen(codes, table)
 
 
 def _is_exact(conversion: Conversion) -> bool:

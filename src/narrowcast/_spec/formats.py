@@ -142,6 +142,10 @@ def is_standard_float(format: Format) -> bool:
     return has_infinity(format) and format.bits >= 16
 
 
+def is_whole_integer(format: Format) -> bool:
+    return isinstance(format, IntFormat) and not format.fraction_bits
+
+
 def storage_dtype(format: Format) -> str:
     """The dtype that holds a format in any array library: its own, or else bytes."""
     return format.name if is_standard_float(format) else "uint8"

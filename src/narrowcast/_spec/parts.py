@@ -4,11 +4,11 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from narrowcast._spec.dtypes import PAIRED_FLOAT4
-from narrowcast._spec.formats import E2M1, FLOAT32, Format, built_in_name, storage_dtype
+from narrowcast._spec.formats import E2M1, FLOAT16, FLOAT32, Format, built_in_name, storage_dtype
 from narrowcast._spec.numbers import ceiling_divide, round_up
-from narrowcast._spec.schemes import AsymmetricScheme, Scheme
+from narrowcast._spec.schemes import FittedScheme, Scheme, outer_block
 
-PART_NAMES = ("data", "scales", "tensor_scale", "zero_points")
+PART_NAMES = ("data", "scales", "tensor_scale", "zero_points", "offsets", "super_scales", "super_offsets")
 """Every part that a scheme may have. Saved programs rely on this order, so a new name goes last."""
 
 
@@ -22,10 +22,20 @@ class Part(NamedTuple):
     format: Format
     per: Literal["value", "block", "array"]
     """What it has one entry for. Entries per value are packed "lsb" along the last axis."""
+    is_super: bool = False
+    """Whether the blocks that it has entries for are the super blocks of nested scales."""
 
     @property
     def dtype(self) -> str:
         return storage_dtype(self.format)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of an entry that is not packed. A narrow code lies in the low bits of a byte."""
+        return ceiling_divide(self.format.bits, 8)
+
+    def block(self, scheme: Scheme) -> tuple[int, int] | None:
+        return outer_block(scheme) if self.is_super else scheme.block
 
     @property
     def accepted_dtypes(self) -> tuple[str, ...]:
@@ -47,7 +57,7 @@ class Part(NamedTuple):
             return (math.prod([*batch, *swizzled_shape(rows, columns)]),)
         if self.per == "value":
             return packed_shape(self.format, shape)
-        return blocks_shape(scheme, shape) if self.per == "block" else ()
+        return _count_blocks(self.block(scheme), shape) if self.per == "block" else ()
 
 
 def parts_of(scheme: Scheme) -> tuple[Part, ...]:
@@ -55,8 +65,16 @@ def parts_of(scheme: Scheme) -> tuple[Part, ...]:
     parts = [Part("data", scheme.element, "value"), Part("scales", scheme.scale, "block")]
     if scheme.two_level:
         parts.append(Part("tensor_scale", FLOAT32, "array"))
-    if isinstance(scheme, AsymmetricScheme):
+    if not isinstance(scheme, FittedScheme):
+        return tuple(parts)
+    if scheme.zero_point:
         parts.append(Part("zero_points", scheme.zero_point, "block"))
+    if scheme.offset:
+        parts.append(Part("offsets", scheme.offset, "block"))
+    if scheme.super_block:
+        parts.append(Part("super_scales", FLOAT16, "block", is_super=True))
+    if scheme.super_block and scheme.offset:
+        parts.append(Part("super_offsets", FLOAT16, "block", is_super=True))
     return tuple(parts)
 
 
@@ -80,8 +98,12 @@ def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
 
 def blocks_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
     """How many blocks an array has along each axis."""
-    if scheme.block is None:
+    return _count_blocks(scheme.block, shape)
+
+
+def _count_blocks(block: tuple[int, int] | None, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if block is None:
         return ()
-    sides = scheme.block[-len(shape) :]
+    sides = block[-len(shape) :]
     counts = [1 if side < 0 else ceiling_divide(length, side) for length, side in zip(shape[-2:], sides, strict=True)]
     return (*shape[:-2], *counts)

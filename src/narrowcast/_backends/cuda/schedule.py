@@ -39,7 +39,7 @@ class CudaSchedule(Schedule):
         if work.block.rows != 1 and 0 < work.block.columns < 8:
             # Each lane has a scale to work out.
             return 8
-        has_long_search = work.rule == "best" and work.scheme.scale != E8M0
+        has_long_search = work.searches and work.scheme.scale != E8M0
         fits_registers = work.source.type.bits <= 16 and not work.back_to and not has_long_search
         return 32 if work.block.is_short_row and fits_registers and shape.size > _LARGEST_TINY_ARRAY else 16
 

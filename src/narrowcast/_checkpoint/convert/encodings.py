@@ -7,7 +7,7 @@ from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES, describe, family_of
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._spec.formats import ALIASES, Format, FormatLike, built_in_name, get_format
-from narrowcast._spec.schemes import Scheme, get_scheme
+from narrowcast._spec.schemes import FittedScheme, Scheme, checked_block, get_scheme
 
 Encoding: TypeAlias = Format | Scheme
 """How a tensor's values are stored. The command line, its messages and the report call this the target."""
@@ -29,8 +29,10 @@ def parse_encoding(to: Scheme | FormatLike) -> Encoding:
 def with_block(scheme: Scheme, block: tuple[int, int] | None) -> Scheme:
     if block is None:
         return scheme
-    checked = Scheme(scheme.element, block, scheme.scale).block
-    return scheme_with(scheme, block=checked)
+    changed = scheme_with(scheme, block=checked_block(block, scheme.element))
+    if isinstance(changed, FittedScheme) and not changed.can_be_fitted:
+        raise ValueError(f"the blocks of {encoding_name(scheme)} must be 1x16, 1x32, 1x64 or 1x128, not {block}")
+    return changed
 
 
 def encoding_name(encoding: Encoding) -> str:

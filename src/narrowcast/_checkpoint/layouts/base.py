@@ -18,7 +18,7 @@ from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
 from narrowcast._checkpoint.tensors.windows import block_sides, count_blocks, grid_of
 from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Format, built_in_name
 from narrowcast._spec.parts import parts_of
-from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.schemes import FittedScheme, Scheme
 
 FLOAT_SCALES = (BFLOAT16, FLOAT16, FLOAT32)
 
@@ -65,10 +65,13 @@ class WritableLayout(Layout):
     """Whether it stores each expert as a linear module of its own."""
     holds_attention = False
     """Whether its config can describe a quantized KV cache."""
+    holds_fitted = False
+    """Whether it takes schemes with fitted scales, which may be negative."""
 
     def can_hold(self, scheme: Scheme) -> bool:
         has_all_names = set(part_names(scheme)) <= set(self.written_parts)
-        return has_all_names and self.adapt(scheme, BFLOAT16) is not None
+        is_of_its_kind = self.holds_fitted or not isinstance(scheme, FittedScheme)
+        return has_all_names and is_of_its_kind and self.adapt(scheme, BFLOAT16) is not None
 
     @abstractmethod
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:

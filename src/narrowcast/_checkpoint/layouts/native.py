@@ -33,6 +33,7 @@ class Native(WritableLayout):
     written_parts = PART_NAMES
     holds = "every scheme"
     mixes_schemes = True
+    holds_fitted = True
 
     def read(self, source: Source) -> Iterator[Tensor]:
         for header in source.shards.values():

@@ -2,9 +2,10 @@
 
 import functools
 
+from narrowcast._checkpoint.tensors.shared_schemes import part_names
 from narrowcast._checkpoint.tensors.tensor import Tensor
-from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, Format, IntFormat, is_standard_float
-from narrowcast._spec.schemes import SCHEMES, Scheme
+from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, FLOAT32, Format, IntFormat, is_standard_float
+from narrowcast._spec.schemes import SCHEMES, FittedScheme, Scheme
 
 CHECKPOINT_SCHEMES = {
     **SCHEMES,
@@ -20,13 +21,20 @@ CHECKPOINT_SCHEMES = {
 @functools.lru_cache(256)
 def _relatives(scheme: Scheme) -> dict[str, Scheme]:
     """The named schemes that differ from this one only in their blocks, or in the width of float scales."""
-    return {
-        name: known
-        for name, known in CHECKPOINT_SCHEMES.items()
-        if known.element == scheme.element
-        and known.two_level == scheme.two_level
-        and (known.scale == scheme.scale or (is_standard_float(known.scale) and is_standard_float(scheme.scale)))
-    }
+    return {name: known for name, known in CHECKPOINT_SCHEMES.items() if _is_relative(known, scheme)}
+
+
+def _is_relative(known: Scheme, scheme: Scheme) -> bool:
+    if isinstance(known, FittedScheme):
+        # Each of ggml's names stands for one exact scheme. The others leave the format of their scales to a layout.
+        if known.scale != FLOAT32 or part_names(known) != part_names(scheme):
+            return known == scheme
+    elif isinstance(scheme, FittedScheme) and not scheme.zero_point:
+        return False
+    has_like_scales = known.scale == scheme.scale or (
+        is_standard_float(known.scale) and is_standard_float(scheme.scale)
+    )
+    return known.element == scheme.element and known.two_level == scheme.two_level and has_like_scales
 
 
 def describe(format: Format, scheme: Scheme | None = None) -> str:
@@ -38,6 +46,8 @@ def describe(format: Format, scheme: Scheme | None = None) -> str:
             return name
     block = "x".join(map(str, scheme.block)) if scheme.block else "whole"
     text = f"{scheme.element.name} {block} blocks, {scheme.scale.name} scales"
+    if isinstance(scheme, FittedScheme) and not scheme.is_symmetric:
+        text += ", zero points" if scheme.zero_point else ", offsets"
     return f"{text}, two-level" if scheme.two_level else text
 
 
@@ -63,9 +73,12 @@ def family_of(scheme: Scheme) -> str:
 
 @functools.lru_cache(256)
 def _known_family(scheme: Scheme) -> str | None:
-    for name, known in _relatives(scheme).items():
+    # Sorting puts the scheme's own name first, if it has one.
+    for name, known in sorted(_relatives(scheme).items(), key=lambda item: item[1] != scheme):
         if block_kind(known) == block_kind(scheme):
             return name
+    if isinstance(scheme, FittedScheme) and scheme.element.min == 0 and not scheme.super_block:
+        return f"{scheme.element.name}_{block_kind(scheme) if scheme.zero_point else 'affine'}"
     if scheme.element == IntFormat(scheme.element.bits) and is_standard_float(scheme.scale):
         return f"int{scheme.element.bits}_{block_kind(scheme)}"
     return None

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from narrowcast._spec.formats import FLOAT32, Format, FormatLike
 from narrowcast._spec.parts import parts_of
-from narrowcast._spec.schemes import AsymmetricScheme, Scheme, format_names
+from narrowcast._spec.schemes import FittedScheme, Scheme, format_names
 from narrowcast._spec.serialization import scheme_from_record, scheme_record
 
 BlockShape: TypeAlias = tuple[int, int] | None
@@ -24,7 +24,7 @@ def _new_scheme(element: Format, block: BlockShape, scale: FormatLike, names: tu
 
 
 def scheme_with(scheme: Scheme, **changes: Any) -> Scheme:
-    """The scheme with new values for some arguments of its constructor. It keeps its other parts, whatever they are."""
+    """The scheme with new values for some arguments of its constructor. Offsets take a new scale format too."""
     names = format_names((scheme.element, scheme.scale, *changes.values()))
     return _changed_scheme(scheme, tuple(changes.items()), names)
 
@@ -32,13 +32,16 @@ def scheme_with(scheme: Scheme, **changes: Any) -> Scheme:
 @functools.lru_cache(256)
 def _changed_scheme(scheme: Scheme, changes: tuple[tuple[str, Any], ...], names: tuple[str, ...]) -> Scheme:
     # A record would drop the name that a user gave the scale format.
-    return scheme_from_record({**scheme_record(scheme), "scale": scheme.scale, **dict(changes)})
+    record = {**scheme_record(scheme), "scale": scheme.scale, **dict(changes)}
+    if "offset" in record and "scale" in dict(changes):
+        record["offset"] = record["scale"]
+    return scheme_from_record(record)
 
 
 @functools.lru_cache(256)
 def with_zero_points(scheme: Scheme) -> Scheme:
     """The scheme of another tool's tensor that has zero points. They are read as float32, however they are stored."""
-    result = AsymmetricScheme(scheme.element, scheme.block, scheme.scale, zero_point=FLOAT32)
+    result = FittedScheme(scheme.element, scheme.block, scheme.scale, zero_point=FLOAT32)
     # The constructor takes no tensor scale, but compressed-tensors may store zero points for NVFP4 too.
     object.__setattr__(result, "two_level", scheme.two_level)
     return result

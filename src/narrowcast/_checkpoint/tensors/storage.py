@@ -16,7 +16,7 @@ from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_bytes, read_items
 from narrowcast._checkpoint.containers.writing import Writer
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
-from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, count_blocks, grid_of
+from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, count_blocks, grid_of, part_sides
 from narrowcast._spec.formats import FLOAT32, Format, is_narrow
 from narrowcast._spec.numbers import ceiling_divide, round_up
 from narrowcast._spec.parts import SWIZZLE_ROWS, Part, parts_of, swizzled_shape
@@ -56,7 +56,7 @@ class Storage:
     data: Entry = field(init=False, repr=False)
     grid: Grid = field(init=False, repr=False)
     sides: tuple[int, int] = field(init=False, repr=False)
-    """The rows and columns of a block."""
+    """The rows and columns of a block, or of a super block where scales are nested."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", self.parts["data"])
@@ -187,15 +187,19 @@ class Storage:
         above = window.matrix * self.grid.rows
         return range(above + window.rows.start, above + window.rows.stop)
 
+    def _sides_of(self, part: Part) -> tuple[int, int]:
+        assert self.scheme
+        return part_sides(part, self.scheme, self.grid)
+
     def _read_per_block(self, part: Part, window: Window) -> Array:
         entry = self.parts[part.name]
-        rows = _blocks_touched(window.rows, self.sides[0])
-        columns = _blocks_touched(window.columns, self.sides[1])
+        sides = self._sides_of(part)
+        rows, columns = _blocks_touched(window.rows, sides[0]), _blocks_touched(window.columns, sides[1])
         if self.swizzled:
             return self._read_swizzled(entry, rows, columns)
         if entry.dtype == "int32":
             return in_format(self._read_packed_down(entry, window.matrix, rows, columns), part.format)
-        _, height, width = self.block_grid
+        _, height, width = count_blocks(self.grid, sides)
         # A single value serves every matrix of a stack.
         above = window.matrix * height if entry.size > 1 else 0
         items = read_items(entry, width, range(above + rows.start, above + rows.stop), columns)
@@ -238,7 +242,7 @@ class Storage:
                     array = _flip_sign_bits(array, part.format.bits, len(window.columns))
                 self._write_rows(writer, entry, part.format.bits, window, array)
             elif part.per == "block":
-                self._write_per_block(writer, entry, window, array)
+                self._write_per_block(writer, part, window, array)
             elif starts_matrix:
                 writer.write(entry, array, window.matrix * array.nbytes)
         if self.shape_entry and starts_matrix and window.matrix == 0:
@@ -248,11 +252,12 @@ class Storage:
         first_row, first_byte = self._entry_rows(window).start, window.columns.start * bits // 8
         writer.write_rows(entry, array, self._row_bytes(entry), first_row, first_byte)
 
-    def _write_per_block(self, writer: Writer, entry: Entry, window: Window, array: Array) -> None:
-        row, rows_into_block = divmod(window.rows.start, self.sides[0])
-        column, columns_into_block = divmod(window.columns.start, self.sides[1])
+    def _write_per_block(self, writer: Writer, part: Part, window: Window, array: Array) -> None:
+        entry, sides = self.parts[part.name], self._sides_of(part)
+        row, rows_into_block = divmod(window.rows.start, sides[0])
+        column, columns_into_block = divmod(window.columns.start, sides[1])
         if rows_into_block == 0 and columns_into_block == 0:
-            _, height, width = self.block_grid
+            _, height, width = count_blocks(self.grid, sides)
             first_row = window.matrix * height + row
             writer.write_rows(entry, array, width * array.itemsize, first_row, column * array.itemsize)
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from narrowcast._spec.numbers import ceiling_divide
-from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.parts import Part
+from narrowcast._spec.schemes import Scheme, outer_block
 
 USUAL_VALUES = 1 << 19
 """A window of this size stays in cache from being read to being written."""
@@ -53,10 +54,18 @@ def grid_of(shape: tuple[int, ...]) -> Grid:
 
 @functools.lru_cache(1024)
 def block_sides(scheme: Scheme | None, grid: Grid) -> tuple[int, int]:
-    """The rows and columns that share a scale, within one matrix."""
-    if scheme is None:
-        return 1, 1
-    rows, columns = scheme.block or (-1, -1)
+    """The rows and columns that share a scale, within one matrix. For nested scales, those of a super block."""
+    return (1, 1) if scheme is None else _sides_within(outer_block(scheme), grid)
+
+
+@functools.lru_cache(1024)
+def part_sides(part: Part, scheme: Scheme, grid: Grid) -> tuple[int, int]:
+    """The rows and columns that share an entry of a part that is per block."""
+    return _sides_within(part.block(scheme), grid)
+
+
+def _sides_within(block: tuple[int, int] | None, grid: Grid) -> tuple[int, int]:
+    rows, columns = block or (-1, -1)
     return _side_within(rows, grid.rows), _side_within(columns, grid.columns)
 
 

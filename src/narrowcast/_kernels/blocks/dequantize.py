@@ -8,7 +8,7 @@ from narrowcast._codecs.conversion import cast
 from narrowcast._ir import memory
 from narrowcast._ir.types import F32, unsigned
 from narrowcast._ir.values import Value
-from narrowcast._kernels.blocks.grid import BlockShape, data_buffer
+from narrowcast._kernels.blocks.grid import BlockShape, data_buffer, part_block
 from narrowcast._kernels.blocks.spans import BlockSpan
 from narrowcast._kernels.blocks.swizzling import swizzled_bytes
 from narrowcast._kernels.buffers import Buffer, Matrices
@@ -47,10 +47,10 @@ class Dequantize(Work):
 
     def values(self, step: Step) -> Value:
         """The step's values, as codes of `format`. `SquaredNorms` reads them too."""
-        span = BlockSpan(self.block, step)
         parts = {}
         for part in parts_of(self.scheme):
             if part.per == "block":
+                span = BlockSpan(part_block(part, self.block), step)
                 parts[part.name] = span.load(part.name, unsigned(part.format.bits), self.swizzled and part.is_swizzled)
             elif part.per == "array":
                 parts[part.name] = memory.load_scalar(part.name, F32).raw

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from narrowcast._ir.values import Value
 from narrowcast._kernels.buffers import Buffer, Matrices
 from narrowcast._spec.numbers import is_power_of_two
-from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.parts import Part
+from narrowcast._spec.schemes import SUPER_BLOCK, Scheme, is_nested
 
 WHOLE = -1
 """A side of a block that spans its axis."""
@@ -32,6 +33,11 @@ ONE_BLOCK = BlockShape(1, WHOLE)
 """Of an array that is presented as one row."""
 
 
+def part_block(part: Part, block: BlockShape) -> BlockShape:
+    """What a part has one entry for, where the scheme's blocks are arranged as `block`."""
+    return BlockShape(1, SUPER_BLOCK) if part.is_super else block
+
+
 def data_buffer(scheme: Scheme, name: str = "data") -> Buffer:
     return Buffer(name, scheme.element.bits, "lsb")
 
@@ -54,7 +60,8 @@ def arrange(scheme: Scheme, shape: tuple[int, ...], keeps_rows: bool = False) ->
         columns = matrices.columns
     elif columns > max(matrices.columns, SHORT_ROW):
         columns = WHOLE
-    if rows == 1 and columns != WHOLE and matrices.columns % columns == 0 and not keeps_rows:
+    outer_columns = SUPER_BLOCK if is_nested(scheme) else columns
+    if rows == 1 and columns != WHOLE and matrices.columns % outer_columns == 0 and not keeps_rows:
         matrices = matrices.flat
     return matrices, BlockShape(rows, columns)
 

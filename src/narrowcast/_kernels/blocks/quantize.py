@@ -25,9 +25,6 @@ from narrowcast._spec.formats import Format
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme
 
-WRITTEN_PARTS = ("data", "scales", "tensor_scale")
-"""The parts that `quantize` knows how to choose."""
-
 
 class TensorScaleSource(Protocol):
     """A `Scalar`, a `FoundScale`, or an expression of a user's function."""
@@ -79,6 +76,11 @@ class Quantize(Work):
     """Where `Largest` has left the blocks' maxima, if it ran first."""
     estimating: estimates.Method | None = None
     """How a search estimates its errors, if it does."""
+
+    @property
+    def searches(self) -> bool:
+        """Whether it sums each block's errors."""
+        return self.rule == "best"
 
     def buffer_of(self, part: str) -> str:
         return f"{self.result}_{part}"

@@ -73,6 +73,13 @@ class RowSpan:
             [memory.load(buffer, type, lanes, offset, size, regular) for _, lanes, offset, size in stretches]
         )
 
+    def load_whole_groups(self, buffer: str, type: Type, length: int) -> Value:
+        """The entries of a dense buffer for each group of `length` blocks that the span touches."""
+        lanes, size = max(self.lanes, length), type.bits // 8
+        start = self._across // length * length
+        count = select(self.count > 0, (self._blocks_across - start).minimum(lanes).convert(U32), 0)
+        return memory.load(buffer, type, lanes, (self._block_row * self._blocks_across + start) * size, count * size)
+
     def store(self, buffer: str, value: Value, wanted: Value, swizzled: bool) -> Value:
         return together(
             memory.store(buffer, value[first:][:lanes], offset, select(wanted, size, 0), self._tiling.regular)

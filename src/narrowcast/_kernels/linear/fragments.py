@@ -16,7 +16,8 @@ from narrowcast._ir.values import Value, constant, interleave, shuffle
 from narrowcast._kernels.linear.product import Product
 from narrowcast._kernels.linear.results import scales_each_sum
 from narrowcast._spec.formats import BFLOAT16, FLOAT32, FloatFormat, Format, IntFormat
-from narrowcast._spec.schemes import AsymmetricScheme
+from narrowcast._spec.schemes import FittedScheme, Scheme, is_symmetric
+from narrowcast._spec.tables import TableFormat
 
 _HEADROOM = 2.0**-16
 """Moved fields need a factor of 2^126 to become counts of units. With this much less, the factor can hold the scale."""
@@ -34,7 +35,12 @@ def x_term_count(product: Product) -> int:
 def weight_term_count(product: Product) -> int:
     scheme = product.scheme
     fits = scales_each_sum(product) or _significant_bits(scheme.element) + _significant_bits(scheme.scale) <= 8
-    return 1 if fits and not isinstance(scheme, AsymmetricScheme) else x_term_count(product)
+    return 1 if fits and not isinstance(scheme, FittedScheme) else x_term_count(product)
+
+
+def _goes_through_float32(scheme: Scheme) -> bool:
+    """Whether each weight is worked out as `dequantize` does it, because it is no short code times a factor."""
+    return not is_symmetric(scheme) or isinstance(scheme.element, TableFormat)
 
 
 def _significant_bits(format: Format) -> int:
@@ -46,7 +52,7 @@ def _significant_bits(format: Format) -> int:
 
 def weight_gain(product: Product) -> float:
     """How many times too large `weight_terms` are."""
-    is_moved = isinstance(product.scheme.element, FloatFormat) and not isinstance(product.scheme, AsymmetricScheme)
+    is_moved = isinstance(product.scheme.element, FloatFormat) and not _goes_through_float32(product.scheme)
     return _HEADROOM if is_moved else 1
 
 
@@ -67,19 +73,18 @@ def x_terms(product: Product, codes: Value) -> list[Value]:
 def weight_terms(product: Product, packed: Value, parts: Mapping[str, Value]) -> tuple[list[Value], Value]:
     """The terms of a run of codes, and whether they may be wrong. `parts` has the codes of the run's blocks."""
     scheme, element = product.scheme, product.scheme.element
-    codes = packing.unpack(packed, element.bits, "lsb")
+    codes, scaling = packing.unpack(packed, element.bits, "lsb"), BlockScales(scheme, parts)
     order = packing.paired_order(element.bits, codes.lanes)
+    if _goes_through_float32(scheme):
+        values = shuffle([scaling.unsaturated(codes)], order)
+        return _split(values, weight_term_count(product)), factors.unusual_blocks(scaling, packed)
+
     counts, unit_now, is_wrong = _unscaled(packed, element)
     gain = weight_gain(product) / unit_now
     if scales_each_sum(product):
         return [counts if gain == 1 else counts * gain], is_wrong
 
-    scales, *others = [factors.scale_values(parts[part.name], part.format) for part in product.block_parts]
-    is_unusual = factors.unusual_blocks(scheme, packed, scales, others[0] if others else None)
-    if isinstance(scheme, AsymmetricScheme):
-        values = shuffle([BlockScales(scheme, parts).products(codes, FLOAT32)], order)
-        return _split(to_float32(values, FLOAT32), weight_term_count(product)), is_unusual
-
+    scales, is_unusual = factors.block_scales(scaling), factors.unusual_blocks(scaling, packed)
     blocks = [column * scales.lanes // codes.lanes for column in order]
     block_factors = factors.times_power(scales, factors.unit(element) * gain)
     factor, *rest = _split(shuffle([block_factors], blocks), weight_term_count(product))

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from narrowcast._kernels.blocks.grid import WHOLE, BlockShape
+from narrowcast._kernels.blocks.grid import WHOLE, BlockShape, part_block
 from narrowcast._spec.formats import Format
 from narrowcast._spec.parts import Part, parts_of
 from narrowcast._spec.schemes import Scheme
@@ -25,6 +25,9 @@ class Sizes(NamedTuple):
     """The bytes from one row of a part to the next."""
     scales_pitch: int = 0
     zero_points_pitch: int = 0
+    offsets_pitch: int = 0
+    super_scales_pitch: int = 0
+    super_offsets_pitch: int = 0
 
 
 class Product(NamedTuple):
@@ -49,6 +52,7 @@ class Product(NamedTuple):
         parts = [part.name for part in parts_of(self.scheme)]
         return "x", *parts, *(["bias"] if self.bias else []), "result"
 
-    def shared_columns(self, length: int) -> int:
+    def shared_columns(self, length: int, part: Part | None = None) -> int:
         """How many neighbouring columns are sure to share a block, in a run that starts at a multiple of its length."""
-        return length if self.block.columns == WHOLE else math.gcd(length, self.block.columns)
+        block = part_block(part, self.block) if part else self.block
+        return length if block.columns == WHOLE else math.gcd(length, block.columns)

@@ -12,14 +12,14 @@ from narrowcast._kernels.blocks.grid import WHOLE
 from narrowcast._kernels.linear.product import Product
 from narrowcast._kernels.linear.runs import Run, block_offset, length_of, long
 from narrowcast._spec.formats import FLOAT32, least_positive
-from narrowcast._spec.schemes import AsymmetricScheme
+from narrowcast._spec.schemes import FittedScheme
 
 _CAREFUL_RUN = 8
 
 
 def scales_each_sum(product: Product) -> bool:
     """Whether a row has one scale, which is left until its sum is known."""
-    return product.block.columns == WHOLE and not isinstance(product.scheme, AsymmetricScheme)
+    return product.block.columns == WHOLE and not isinstance(product.scheme, FittedScheme)
 
 
 def _load_one(buffer: str, type: Type, offset: Value) -> Value:
@@ -58,7 +58,7 @@ def careful_sum(product: Product, row: Value, output: Value) -> Value:
 
     def add_run(turn: Value, sums: Value) -> list[Value]:
         run = Run(product, output, turn * _CAREFUL_RUN, _CAREFUL_RUN, is_ragged=True)
-        parts = {part.name: run.block_codes(part) for part in product.block_parts}
+        parts = dict(run.blocks().parts)
         if scheme.two_level:
             parts["tensor_scale"] = memory.load_scalar("tensor_scale", F32).raw
         weights = BlockScales(scheme, parts).products(packing.unpack(run.packed(), scheme.element.bits, "lsb"), FLOAT32)

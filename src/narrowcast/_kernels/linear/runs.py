@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
+from narrowcast._codecs.blocks import BlockScales
 from narrowcast._ir import memory
 from narrowcast._ir.types import U8, U32, U64, Type, unsigned
 from narrowcast._ir.values import Value, concatenate, constant
-from narrowcast._kernels.blocks.grid import WHOLE, blocks_along, position_along
+from narrowcast._kernels.blocks.grid import WHOLE, blocks_along, part_block, position_along
 from narrowcast._kernels.blocks.swizzling import swizzled_index
 from narrowcast._kernels.linear.product import Product
-from narrowcast._spec.numbers import ceiling_divide
 from narrowcast._spec.parts import SWIZZLE_COLUMNS, Part
 
 
@@ -55,15 +55,21 @@ class Run(NamedTuple):
         offset = long(self.row) * memory.number("data_pitch") + long(self.column // 8 * bits)
         return self._load("data", U8, self.length * bits // 8, offset, range(self.length))
 
+    def blocks(self) -> BlockScales:
+        """It lacks the tensor scale."""
+        return BlockScales(
+            self.product.scheme, {part.name: self.block_codes(part) for part in self.product.block_parts}
+        )
+
     def block_codes(self, part: Part) -> Value:
         """A lane for each `Product.shared_columns` of the run."""
         return concatenate(self.block_loads(part))
 
     def block_loads(self, part: Part) -> list[Value]:
         product, type = self.product, unsigned(part.format.bits)
-        shared = product.shared_columns(self.length)
+        shared = product.shared_columns(self.length, part)
         lanes = self.length // shared
-        together = lanes if shared == product.block.columns else 1
+        together = lanes if shared == part_block(part, product.block).columns else 1
         if product.swizzled and part.is_swizzled:
             together = math.gcd(together, SWIZZLE_COLUMNS)
         span, pieces = together * shared, []
@@ -75,7 +81,7 @@ class Run(NamedTuple):
 
 def block_offset(product: Product, part: Part, row: Value, column: Value) -> Value:
     """Where a part has its entry for the block that holds a weight, in bytes."""
-    block, itemsize = product.block, ceiling_divide(part.format.bits, 8)
+    block, itemsize = part_block(part, product.block), part.itemsize
     block_row, block_column = position_along(row, block.rows)[0], position_along(column, block.columns)[0]
     if not (product.swizzled and part.is_swizzled):
         start = constant(0, U64) if block.rows == WHOLE else long(block_row) * memory.number(f"{part.name}_pitch")

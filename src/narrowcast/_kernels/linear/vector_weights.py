@@ -10,6 +10,7 @@ from narrowcast._ir.values import Value, concatenate, shuffle
 from narrowcast._kernels.linear.results import scales_each_sum
 from narrowcast._kernels.linear.runs import Run
 from narrowcast._kernels.linear.staging import Staging
+from narrowcast._spec.formats import FLOAT32
 
 
 class VectorWeights:
@@ -18,18 +19,17 @@ class VectorWeights:
         self._run, self._staging = run, staging
         self._vectors, decoded_unit, self.is_unusual = staging.decoded(packed)
         self._shared_columns = product.shared_columns(run.length)
-        self._factors = self._zero_points = None
+        self._factors = self._zero_points = self._offsets = None
         if scales_each_sum(product):
             return
         scheme, unit = product.scheme, factors.unit(product.scheme.element)
-        scales, *zero_points = [
-            factors.scale_values(run.block_codes(part), part.format) for part in product.block_parts
-        ]
-        self._factors = staging.factors_of(scales)
-        is_unusual = factors.unusual_blocks(scheme, packed, scales, *zero_points)
-        if zero_points:
-            self._zero_points = factors.times_power(zero_points[0], decoded_unit / unit)
-        elif is_unusual.uniform is None:
+        blocks = run.blocks()
+        scales = factors.block_scales(blocks)
+        self._factors, self._offsets = staging.factors_of(scales), blocks.offsets
+        is_unusual = factors.unusual_blocks(blocks, packed)
+        if (zero_points := blocks.zero_points) is not None:
+            self._zero_points = factors.times_power(zero_points, decoded_unit / unit)
+        elif is_unusual.uniform is None and self._offsets is None:
             # A look at the scales alone is quicker, and nearly always enough.
             is_outside = or_(*factors.unusual_scales(scales, scheme.scale, unit))
             is_unusual = rarely(is_outside, is_unusual, is_unusual.like(0))
@@ -64,6 +64,16 @@ class VectorWeights:
         one_block = run._replace(column=run.column + block * self._shared_columns, length=self._shared_columns)
         return self._staging.look_up_factor(one_block.block_codes(run.product.block_parts[0]))
 
-    def scaled(self, position: int) -> Value:
-        factor = self.factors(position)
-        return self.in_units(position) if factor is None else self.in_units(position) * factor
+    @property
+    def has_offsets(self) -> bool:
+        return self._offsets is not None
+
+    def scaled(self, position: int, multiply_add: bool) -> Value:
+        """An offset joins each weight. Added to a whole sum, it could cancel against the rest and leave only noise."""
+        counts, factor = self.in_units(position), self.factors(position)
+        if factor is None or self._offsets is None:
+            return counts if factor is None else counts * factor
+        offsets = shuffle([self._offsets], self._blocks(position))
+        # `dequantize` rounds the product first, which makes no difference unless the scale is a float32.
+        is_exact = self._run.product.scheme.scale != FLOAT32
+        return counts.multiply_add(factor, offsets) if multiply_add and is_exact else counts * factor + offsets

@@ -90,7 +90,7 @@ class Multiply:
             for place, each in enumerate(weights):
                 unusual |= each.is_unusual.convert(U32) << place
             adder = _Adder(weights, list(sums), self.multiply_add)
-            if len(rows) == 1:
+            if len(rows) == 1 and not weights[0].has_offsets:
                 adder.add_one_row(lambda position: staging.load_x(rows[0], step, position))
             else:
                 adder.add_rows(lambda position: [staging.load_x(row, step, position) for row in rows])
@@ -135,7 +135,7 @@ class _Adder:
     def add_rows(self, load_x: Callable[[int], list[Value]]) -> None:
         """Each vector of weights is multiplied by its factors first, once for all the rows."""
         for position in (position for group in self._weights[0].groups for position in group):
-            scaled, rows = [weights.scaled(position) for weights in self._weights], load_x(position)
+            scaled, rows = [weights.scaled(position, self._multiply_add) for weights in self._weights], load_x(position)
             self.sequence += scaled
             for row, x in enumerate(rows):
                 for output, vector in enumerate(scaled):

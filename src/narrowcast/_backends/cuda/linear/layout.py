@@ -3,7 +3,7 @@
 A stage holds three things:
 
     codes    for each row of the weight, the step's
-    parts    for each row of the weight, the step's scales and then its zero points
+    parts    for each row of the weight, the step's scales, and then those of each further part
     x        each line
 
 Threads that read together must reach different banks. A pitch is padded for that, unless stage.cuh swaps bytes.
@@ -77,18 +77,18 @@ class Layout(NamedTuple):
     def parts(self) -> list[Part]:
         return [] if scales_each_sum(self.product) else self.product.block_parts
 
-    @property
-    def shared_columns(self) -> int:
-        """How many have one entry of each part."""
-        return self.product.shared_columns(self.step)
+    def shared_columns(self, part: Part) -> int:
+        """How many have one entry of a part."""
+        return self.product.shared_columns(self.step, part)
 
     @property
     def parts_columns(self) -> int:
         """The columns whose parts one thread copies."""
-        return min(self.step, self.shared_columns * _LARGEST_COPY * 8 // self.product.scheme.scale.bits)
+        scales = self.product.block_parts[0]
+        return min(self.step, self.shared_columns(scales) * _LARGEST_COPY // scales.itemsize)
 
     def _part_bytes(self, part: Part) -> int:
-        return round_up(self.step // self.shared_columns * part.format.bits // 8, _LARGEST_COPY)
+        return round_up(self.step // self.shared_columns(part) * part.itemsize, _LARGEST_COPY)
 
     def part_start(self, part: Part) -> int:
         """Within a row's parts."""

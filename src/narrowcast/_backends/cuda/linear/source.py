@@ -50,7 +50,7 @@ class _Functions:
         return [*self._printer().instruction_functions("INLINE"), *functions]
 
     def _place_in_parts(self, part: Part) -> Value:
-        return _IN_STEP // self._layout.shared_columns * (part.format.bits // 8) + self._layout.part_start(part)
+        return _IN_STEP // self._layout.shared_columns(part) * part.itemsize + self._layout.part_start(part)
 
     def _copy_parts(self) -> list[str]:
         layout, printer = self._layout, self._printer()
@@ -82,11 +82,10 @@ class _Functions:
             return memory.load(buffer, type, lanes, offset, constant(lanes * type.bits // 8, U32), regular=True)
 
         packed = load("codes", U8, layout.run * self._product.scheme.element.bits // 8, constant(0, U32))
-        blocks = max(layout.run // layout.shared_columns, 1)
-        parts = {
-            part.name: load("parts", unsigned(part.format.bits), blocks, self._place_in_parts(part))
-            for part in layout.parts
-        }
+        parts = {}
+        for part in layout.parts:
+            blocks = max(layout.run // layout.shared_columns(part), 1)
+            parts[part.name] = load("parts", unsigned(part.format.bits), blocks, self._place_in_parts(part))
         terms, is_unusual = fragments.weight_terms(self._product, packed, parts)
         words = printer.emit(self._lowered(*terms, is_unusual.convert(U32)))
         head = f"INLINE Words<{4 * len(words)}> weight_terms(const Staged arguments, u32 in_step)"
