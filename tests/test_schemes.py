@@ -15,7 +15,7 @@ def fields(scheme):
 
 def test_the_named_schemes():
     assert {name: fields(scheme) for name, scheme in nc.SCHEMES.items()} == {
-        name: fields(scheme) for name, scheme in oracle.SCHEMES.items()
+        name: fields(scheme) for name, scheme in (oracle.SCHEMES | oracle.FITTED).items()
     }
     for name, scheme in nc.SCHEMES.items():
         assert nc.get_scheme(name) is nc.get_scheme(name.upper()) is nc.get_scheme(scheme) is scheme

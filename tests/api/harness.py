@@ -20,8 +20,8 @@ import numpy as np
 import pytest
 
 import narrowcast as nc
-from narrowcast._api.quantized import unchecked_quantized
-from narrowcast._spec.schemes import AsymmetricScheme
+from narrowcast._spec.schemes import FittedScheme
+from narrowcast._spec.tables import TABLES
 from tests import oracle
 from tests.api.layouts import Strided
 from tests.backends.cuda_model import modelled_cuda
@@ -110,11 +110,7 @@ class Backend:
         if isinstance(argument, oracle.Stochastic):
             return nc.Stochastic(argument.seed, argument.offset)
         if isinstance(argument, oracle.Quantized):
-            data, scales, scheme, shape, tensor_scale, swizzled, zero_points = map(self.translate, argument)
-            if zero_points is not None:
-                arrays = {"data": data, "scales": scales, "zero_points": zero_points}
-                return unchecked_quantized(scheme, shape, arrays, swizzled)
-            return nc.Quantized(data, scales, scheme=scheme, shape=shape, tensor_scale=tensor_scale, swizzled=swizzled)
+            return nc.Quantized(**{name: self.translate(field) for name, field in argument._asdict().items()})
         return record(argument)
 
     def run(self, call, *arguments, **options):
@@ -134,9 +130,7 @@ class Backend:
 
         def dirty(result):
             if isinstance(result, oracle.Quantized):
-                data, scales, scheme, shape, tensor_scale, swizzled, _ = map(dirty, result)
-                fields = {"scheme": record(scheme), "shape": shape, "swizzled": swizzled}
-                return nc.Quantized(data, scales, tensor_scale=tensor_scale, **fields)
+                return nc.Quantized(**{name: record(dirty(field)) for name, field in result._asdict().items()})
             if type(result) is tuple:
                 return tuple(map(dirty, result))
             if not isinstance(result, np.ndarray):
@@ -161,9 +155,9 @@ class Backend:
             return tuple(map(self.fetch, result))
         if not isinstance(result, nc.Quantized):
             return self.get(result)
-        tensor_scale = None if result.tensor_scale is None else self.get(result.tensor_scale)
-        data, scales = self.get(result.data), self.get(result.scales)
-        return oracle.Quantized(data, scales, result.scheme, result.shape, tensor_scale, result.swizzled)
+        arrays = {name: getattr(result, name) for name in ("data", "scales", *oracle.FURTHER_PARTS)}
+        parts = {name: self.get(array) for name, array in arrays.items() if array is not None}
+        return oracle.Quantized(scheme=result.scheme, shape=result.shape, swizzled=result.swizzled, **parts)
 
     def check(self, call, *arguments, **options):
         """Assert that the call returns what the oracle's does, or refuses the same element. Returns the result."""
@@ -413,13 +407,16 @@ def record(argument):
     """The library's record for one of the oracle's. Anything else is returned as it is."""
     if isinstance(argument, oracle.Scheme):
         element, scale = record(argument.element), record(argument.scale)
-        if argument.zero_point:
-            return AsymmetricScheme(element, argument.block, scale, zero_point=record(argument.zero_point))
+        if argument.fitted:
+            further = {"offset": scale if argument.offset else None, "super_block": 256 if argument.nested else None}
+            return FittedScheme(element, argument.block, scale, zero_point=record(argument.zero_point), **further)
         return nc.Scheme(element, argument.block, scale, two_level=argument.two_level)
     if not isinstance(argument, oracle.Format):
         return argument
     if argument.name in oracle.FORMATS:
         return nc.get_format(argument.name)
+    if argument.kind == "table":
+        return TABLES[argument.name]
     if argument.is_integer:
         return nc.IntFormat(argument.bits, signed=argument.kind == "int", fraction_bits=argument.fraction_bits)
     return nc.FloatFormat(argument.exponent_bits, argument.mantissa_bits, specials=argument.kind, bias=argument.bias)
@@ -470,9 +467,10 @@ def assert_same(actual, expected, inputs=None):
         return
     assert (actual.shape, actual.swizzled) == (expected.shape, expected.swizzled)
     assert actual.scheme == record(oracle.get_scheme(expected.scheme))
-    if expected.tensor_scale is None:
-        assert actual.tensor_scale is None
-    else:
-        oracle.assert_same(actual.tensor_scale, expected.tensor_scale)
+    for name in oracle.FURTHER_PARTS:
+        if getattr(expected, name) is None:
+            assert getattr(actual, name) is None
+        else:
+            oracle.assert_same(getattr(actual, name), getattr(expected, name))
     oracle.assert_same(actual.scales, expected.scales)
     oracle.assert_same(actual.data, expected.data, inputs)

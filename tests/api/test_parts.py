@@ -9,7 +9,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._api.quantized import arrays_of, unchecked_quantized
-from narrowcast._spec.schemes import AsymmetricScheme
+from narrowcast._spec.schemes import FittedScheme
 from narrowcast._spec.serialization import scheme_from_record, scheme_record
 from tests import oracle
 from tests.api.harness import only
@@ -32,7 +32,7 @@ def example(block=(1, 16), put=np.asarray):
     per_block = {"scales": scales, "zero_points": zero_points}
     arrays = {"data": nibbles[:, 0::2] | nibbles[:, 1::2] << 4}
     arrays |= {name: array if block else array.reshape(()) for name, array in per_block.items()}
-    scheme = AsymmetricScheme("int4", block, "float32", zero_point="float32")
+    scheme = FittedScheme("int4", block, "float32", zero_point="float32")
     return unchecked_quantized(scheme, SHAPE, {name: put(array) for name, array in arrays.items()}), values
 
 

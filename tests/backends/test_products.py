@@ -79,7 +79,12 @@ def without_the_careful_way(backend):
         yield
 
 
-@covering({"cpu": 13, "cpu-haswell": 3, "cuda": 39, "model-sm_90": 4}, scheme=NAMED, dtype=DTYPES, rows=(1, 4, 20))
+@covering(
+    {"cpu": 28, "cpu-haswell": 5, "cuda": 84, "model-sm_90": 7},
+    scheme=(*NAMED, *oracle.FITTED),
+    dtype=DTYPES,
+    rows=(1, 4, 20),
+)
 def test_ordinary_weights_and_zeros_take_the_quick_way(backend, scheme, dtype, rows):
     values = normal((140, 600)) * np.logspace(-6, 2, 140, dtype=np.float32)[:, None]
     values[5], values[:, 128:256] = 0, -0.0

@@ -9,7 +9,7 @@ import pytest
 
 import narrowcast as nc
 from narrowcast._api.quantized import arrays_of, unchecked_quantized
-from narrowcast._spec.schemes import AsymmetricScheme
+from narrowcast._spec.schemes import FittedScheme
 from tests import oracle
 from tests.api import harness
 from tests.api.test_process import run_script
@@ -47,7 +47,7 @@ def asymmetric(zero_point):
     codes = files.random_bytes(4, 32)
     scales = np.abs(weights(4, 2, dtype=np.float32))
     points = (files.random_bytes(4, 2, below=20).view(np.int8) - 10).astype(zero_point)
-    scheme = AsymmetricScheme("int8", (1, 16), "float32", zero_point=zero_point)
+    scheme = FittedScheme("int8", (1, 16), "float32", zero_point=zero_point)
     held_points = points.view(np.uint8) if zero_point == "int8" else points
     q = unchecked_quantized(scheme, (4, 32), {"data": codes, "scales": scales, "zero_points": held_points})
     values = (codes.view(np.int8) - files.spread(points, 1, 16, (4, 32))) * files.spread(scales, 1, 16, (4, 32))

@@ -10,6 +10,8 @@ It relies on IEEE arithmetic, so do not call it while the thread flushes subnorm
 """
 
 from tests.oracle.blocks import (
+    FITTED,
+    FURTHER_PARTS,
     SCHEMES,
     Quantized,
     Scheme,
@@ -29,7 +31,9 @@ from tests.oracle.rounding import ROUNDINGS, Stochastic, random_bits
 
 __all__ = [
     "ALIASES",
+    "FITTED",
     "FORMATS",
+    "FURTHER_PARTS",
     "NARROW",
     "ROUNDINGS",
     "SCHEMES",

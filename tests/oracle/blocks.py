@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.oracle.elements import cast, encode, scaled_and_saturated
-from tests.oracle.formats import FORMATS, Format, get_format, int_format, store, values
+from tests.oracle import fitting
+from tests.oracle.elements import encode, scaled_and_saturated
+from tests.oracle.formats import FORMATS, IQ4, NF4, Format, get_format, int_format, store, values
 from tests.oracle.packing import pack, unpack
 from tests.oracle.rounding import round_values
 
@@ -19,21 +20,28 @@ class Scheme:
     scale: Format
     two_level: bool = False
     zero_point: Format | None = None
-    """A wide format. A scheme that has one can only be decoded."""
+    offset: bool = False
+    """Whether it has offsets, which are of the scales' format."""
+    nested: bool = False
+    fitted: bool = False
 
     def __post_init__(self):
         object.__setattr__(self, "element", get_format(self.element))
         object.__setattr__(self, "scale", get_format(self.scale))
         object.__setattr__(self, "zero_point", self.zero_point and get_format(self.zero_point))
+        object.__setattr__(self, "fitted", bool(self.fitted or self.zero_point or self.offset or self.nested))
 
     def __str__(self):
         block = "whole" if self.block is None else "x".join(str(side).replace("-1", "all") for side in self.block)
         zero_point = f".minus_{self.zero_point}" if self.zero_point else ""
-        return f"{self.element}.{block}.{self.scale}{'.two_level' * self.two_level}{zero_point}"
+        kinds = "".join(f".{kind}" for kind in ("two_level", "offset", "nested") if getattr(self, kind))
+        return f"{self.element}.{block}.{self.scale}{kinds}{zero_point}"
 
     @property
     def rules(self):
         """The default comes first."""
+        if self.fitted:
+            return ("fit", "best")
         if self.scale.kind != "e8m0":
             return ("amax", "best")
         return ("floor", "ceil", "rceil", "best") + ("even",) * (not self.element.is_integer)
@@ -47,6 +55,12 @@ class Quantized(NamedTuple):
     tensor_scale: np.ndarray | None = None
     swizzled: bool = False
     zero_points: np.ndarray | None = None
+    offsets: np.ndarray | None = None
+    super_scales: np.ndarray | None = None
+    super_offsets: np.ndarray | None = None
+
+
+FURTHER_PARTS = ("tensor_scale", "zero_points", "offsets", "super_scales", "super_offsets")
 
 
 SCHEMES = {
@@ -64,10 +78,30 @@ SCHEMES = {
     "int8_channel": Scheme("int8", (1, -1), "float32"),
     "int4_group": Scheme("int4", (1, 128), "float32"),
 }
+FITTED = {
+    "uint4_group": Scheme("uint4", (1, 128), "float32", zero_point="uint4"),
+    "uint4_affine": Scheme("uint4", (1, 64), "float32", offset=True),
+    "nf4": Scheme(NF4, (1, 64), "float32", fitted=True),
+    "q4_0": Scheme("int4", (1, 32), "float16", fitted=True),
+    "q4_1": Scheme("uint4", (1, 32), "float16", offset=True),
+    "q5_0": Scheme(int_format(5), (1, 32), "float16", fitted=True),
+    "q5_1": Scheme(int_format(5, False), (1, 32), "float16", offset=True),
+    "q8_0": Scheme("int8", (1, 32), "float16", fitted=True),
+    "q2_k": Scheme("uint2", (1, 16), "uint4", offset=True, nested=True),
+    "q3_k": Scheme(int_format(3), (1, 16), int_format(6), nested=True),
+    "q4_k": Scheme("uint4", (1, 32), int_format(6, False), offset=True, nested=True),
+    "q5_k": Scheme(int_format(5, False), (1, 32), int_format(6, False), offset=True, nested=True),
+    "q6_k": Scheme(int_format(6), (1, 16), "int8", nested=True),
+    "iq4_nl": Scheme(IQ4, (1, 32), "float16", fitted=True),
+    "iq4_xs": Scheme(IQ4, (1, 32), int_format(6), nested=True),
+}
+"""The named schemes whose scales are fitted."""
+SUPER_BLOCKS = Scheme("int8", (1, 256), "float16")
+"""It cuts an array as nested scales' super blocks do."""
 
 
 def get_scheme(scheme):
-    return scheme if isinstance(scheme, Scheme) else SCHEMES[scheme]
+    return scheme if isinstance(scheme, Scheme) else (SCHEMES | FITTED)[scheme]
 
 
 class Tiling:
@@ -160,6 +194,9 @@ def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None, axis=-1,
     record = get_scheme(scheme)
     assert rule is None or rule in record.rules
     x = values(np.swapaxes(x, axis, -1).copy()).astype(np.float32)
+    if record.fitted:
+        q = _quantize_fitted(x, record, rule, rounding)._replace(scheme=scheme, swizzled=swizzled)
+        return q._replace(scales=swizzle_scales(q.scales)) if swizzled else q
     outer = np.float32(1)
     if record.two_level:
         outer = _tensor_scale(x, record) if tensor_scale is None else np.float32(tensor_scale)
@@ -184,25 +221,81 @@ def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None, axis=-1,
     return Quantized(data, scales, scheme, x.shape, np.asarray(outer) if record.two_level else None, swizzled)
 
 
+def _quantize_fitted(x, scheme, rule, rounding):
+    (*leading, columns), length = x.shape, scheme.block[1]
+    outer = 256 if scheme.nested else length
+    padded = np.pad(x, [(0, 0)] * len(leading) + [(0, -columns % outer)])
+    valid = np.broadcast_to(np.arange(padded.shape[-1]) < columns, padded.shape).reshape(-1, length)
+    bad = ~np.isfinite(padded.reshape(-1, outer)).all(axis=1, keepdims=True)
+    blocks = np.where(bad, np.float32(0), padded.reshape(-1, outer)).reshape(-1, length)
+    scale, offset, zero_point = fitting.fit(blocks, valid, scheme, rule)
+    if scheme.nested:
+        count = outer // length
+        supers = [fitting.super_scales(each.reshape(-1, count), scheme.scale) for each in (scale, offset)]
+        spread = [each.repeat(count, axis=0) for each in supers]
+        scale, offset = fitting.nested_integers(blocks, valid, scheme, rule, scale, offset, *spread)
+
+    def stored(numbers, format, side, is_nan=False):
+        rounded = round_values(values(numbers), format, "nearest", "saturate")[0] + (0.0 if format.is_integer else -0.0)
+        whole = store(np.where(is_nan, np.nan, rounded), format).reshape(*leading, padded.shape[-1] // side)
+        return whole[..., : -(-columns // side)].copy()
+
+    parts = {"scales": stored(scale, scheme.scale, length, not scheme.nested and bad)}
+    if scheme.zero_point:
+        parts["zero_points"] = stored(zero_point, scheme.zero_point, length)
+    if scheme.offset:
+        parts["offsets"] = stored(offset, scheme.scale, length)
+    if scheme.nested:
+        parts["super_scales"] = stored(supers[0], FORMATS["float16"], outer, bad)
+    if scheme.nested and scheme.offset:
+        parts["super_offsets"] = stored(supers[1], FORMATS["float16"], outer)
+
+    q = Quantized(None, scheme=scheme, shape=x.shape, **parts)
+    scale, offset, zero_point = _terms(q)
+    positions = (x - offset) / fitting.divisor(scale) + zero_point
+    if scheme.element.kind == "table":
+        codes = fitting.table_codes(positions, scheme.element)
+    else:
+        codes = encode(np.maximum(positions, -127), scheme.element, rounding=rounding)
+    return q._replace(data=pack(np.where(np.isnan(scale), np.uint8(0), codes), scheme.element.bits))
+
+
 def fake_quantize(x, scheme, *, axis=-1, **options):
     q = quantize(x, scheme, axis=axis, **options)
     return np.swapaxes(dequantize(q, dtype=x.dtype.name), axis, -1).copy()
 
 
+def _terms(q):
+    """Each element's float32 scale, offset and zero point."""
+    scheme = get_scheme(q.scheme)
+    blocks, super_blocks = Tiling(scheme, q.shape), Tiling(SUPER_BLOCKS, q.shape)
+
+    def spread(part, format, tiling=blocks):
+        numbers = values(part) if format.is_wide else format.table[part & (2**format.bits - 1)]
+        return tiling.spread(np.asarray(numbers, np.float32))
+
+    scale = spread(q.scales[_swizzled_places(blocks.scales_shape)[0]] if q.swizzled else q.scales, scheme.scale)
+    # Adding -0 changes nothing, not even a zero's sign.
+    offset = spread(q.offsets, scheme.scale) if scheme.offset else np.float32(-0.0)
+    if scheme.two_level:
+        scale = scale * np.float32(q.tensor_scale)
+    if scheme.nested:
+        scale = scale * spread(q.super_scales, SUPER_BLOCKS.scale, super_blocks)
+    if scheme.nested and scheme.offset:
+        offset = -(offset * spread(q.super_offsets, SUPER_BLOCKS.scale, super_blocks))
+    return scale, offset, spread(q.zero_points, scheme.zero_point) if scheme.zero_point else np.float32(0)
+
+
 @np.errstate(all="ignore")
 def dequantize(q, *, dtype="float32"):
-    scheme = get_scheme(q.scheme)
-    tiling = Tiling(scheme, q.shape)
-    scales = q.scales[_swizzled_places(tiling.scales_shape)[0]] if q.swizzled else q.scales
-    scales = np.asarray(values(scales) if scheme.scale.is_wide else scheme.scale.table[scales], np.float32)
-    if scheme.two_level:
-        scales = np.asarray(scales * np.float32(q.tensor_scale))
+    scheme, (scale, offset, zero_point) = get_scheme(q.scheme), _terms(q)
     stored = scheme.element.table[unpack(q.data, scheme.element.bits, count=q.shape[-1])]
-    if scheme.zero_point:
-        # These products do not saturate.
-        zero_points = tiling.spread(values(q.zero_points).astype(np.float32))
-        return cast((stored.astype(np.float32) - zero_points) * tiling.spread(scales), dtype)
-    return scaled_and_saturated(stored, tiling.spread(scales), get_format(dtype))
+    if not scheme.fitted:
+        return scaled_and_saturated(stored, scale, get_format(dtype))
+    exact = values((stored.astype(np.float32) - zero_point) * scale + offset)
+    is_finite = np.isfinite(stored) & np.isfinite(scale) & np.isfinite(offset) & np.isfinite(zero_point)
+    largest = FORMATS["float32"].max
+    return scaled_and_saturated(np.where(is_finite, exact.clip(-largest, largest), exact), None, get_format(dtype))
 
 
 def _swizzled_places(shape):

@@ -11,11 +11,12 @@ import numpy as np
 @dataclass(frozen=True)
 class Format:
     name: str
-    kind: str  # "ieee", "nan", "fnuz" or "finite" for a float; else "e8m0", "int" or "uint"
+    kind: str  # "ieee", "nan", "fnuz" or "finite" for a float; else "e8m0", "int", "uint" or "table"
     bits: int
     mantissa_bits: int = 0
     bias: int = 0
     fraction_bits: int = 0
+    entries: tuple = ()
 
     def __str__(self):
         return self.name
@@ -57,6 +58,8 @@ class Format:
         return -self.max if self.is_wide else float(self.table[np.isfinite(self.table)].min())
 
     def _value(self, code):
+        if self.kind == "table":
+            return self.entries[code]
         negative, magnitude = divmod(code, 2 ** (self.bits - 1))
         if self.is_integer:
             return math.ldexp(code - 2**self.bits * (negative and self.kind == "int"), -self.fraction_bits)
@@ -90,6 +93,11 @@ def int_format(bits, signed=True, fraction_bits=0):
     )
 
 
+_NF4_BITS = "bf800000 bf3239b1 bf066b30 beca32a0 be91a24d be3d353f bdba7871 00000000"
+_NF4_BITS += " 3da2faff 3e24cae3 3e7c04dd 3ead033a 3ee1a4b8 3f1007ab 3f3913b3 3f800000"
+NF4 = Format("nf4_table", "table", 4, entries=tuple(np.frombuffer(bytes.fromhex(_NF4_BITS), ">f4").tolist()))
+_IQ4_ENTRIES = (-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4 = Format("iq4_table", "table", 4, entries=_IQ4_ENTRIES)
 FORMATS = {
     format.name: format
     for format in (

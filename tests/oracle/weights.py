@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.oracle.blocks import Quantized, Scheme, Tiling, get_scheme, swizzle_scales
+from tests.oracle.blocks import FITTED, SUPER_BLOCKS, Quantized, Scheme, Tiling, get_scheme, swizzle_scales
 from tests.oracle.elements import cast, encode
 from tests.oracle.formats import float_format, int_format
 from tests.oracle.packing import pack
@@ -84,7 +84,8 @@ def assemble(scheme, codes, scales, *, tensor_scale=1.0, zero_points=None, swizz
         scales.view(f"i{scales.itemsize}")[is_padding] = -1
 
     tensor_scale = np.array(tensor_scale, np.float32) if record.two_level else None
-    zero_points = cast(zero_points, record.zero_point) if record.zero_point else None
+    store = cast if record.zero_point and record.zero_point.is_wide else encode
+    zero_points = store(zero_points, record.zero_point) if record.zero_point else None
     return Quantized(data, np.asarray(scales), scheme, codes.shape, tensor_scale, swizzled, zero_points)
 
 
@@ -101,6 +102,26 @@ def scaled_weight(scheme, codes, scales, *, swizzled=False, seed=0):
     return assemble(scheme, codes, scales / tensor_scale, **options)
 
 
+def _fitted_weight(scheme, shape, largest, swizzled, seed):
+    """Scales have both signs. Offsets are near whole numbers of scales, so that some values all but cancel."""
+    record, random = get_scheme(scheme), np.random.default_rng(seed)
+    codes, scales = random_codes(record.element, shape, seed), random_scales(scheme, shape, largest, seed)
+    scales *= random.choice([-1, 1], scales.shape)
+    whole = random.integers(0, 2**record.element.bits, scales.shape)
+    if not record.nested:
+        weight = assemble(scheme, codes, scales, zero_points=whole, swizzled=swizzled)
+        return weight._replace(offsets=cast(-whole * scales, record.scale)) if record.offset else weight
+    integers = record.scale.table[random_codes(record.scale, scales.shape, seed)]
+    supers = random_scales(SUPER_BLOCKS, shape, largest * 127 / record.element.max / record.scale.max, seed)
+    weight = assemble(scheme, codes, integers, swizzled=swizzled)._replace(super_scales=cast(supers, "float16"))
+    if not record.offset:
+        return weight
+    offsets = np.where(whole % 2, weight.scales if not swizzled else whole, whole).astype(np.uint8)
+    return weight._replace(offsets=offsets, super_offsets=cast(2 * supers, "float16"))
+
+
 def random_weight(scheme, shape, *, largest=4.0, swizzled=False, seed=0):
+    if scheme in FITTED:
+        return _fitted_weight(scheme, shape, largest, swizzled, seed)
     codes = random_codes(get_scheme(scheme).element, shape, seed)
     return scaled_weight(scheme, codes, random_scales(scheme, shape, largest, seed), swizzled=swizzled, seed=seed)

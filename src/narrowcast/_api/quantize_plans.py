@@ -18,11 +18,10 @@ from narrowcast._kernels.blocks.quantize import Quantize, TensorScaleSource
 from narrowcast._kernels.blocks.sources import ArraySource, Source
 from narrowcast._kernels.blocks.swizzling import Padding
 from narrowcast._kernels.views import swap_last_axes
-from narrowcast._spec.formats import FLOAT32
+from narrowcast._spec.formats import FLOAT32, TableFormat
 from narrowcast._spec.numbers import checked_integer
 from narrowcast._spec.parts import blocks_shape, check_swizzled, parts_of
 from narrowcast._spec.schemes import FittedScheme, get_scheme, rules_for
-from narrowcast._spec.tables import TableFormat
 
 
 def checked_work(

@@ -130,6 +130,11 @@ class Schedule(Preferences):
         cut = Cut(squared_norms.LANES, 1, squared_norms.TILE_COLUMNS)
         return self._launch(work, Arrays(Matrices(1, 1, size), {}), 64, cut)
 
+    def in_steps_of(self, work: Work, size: int, lanes: int) -> Launch:
+        """For a flat array of whole steps, in which no buffer has more than two bytes for each element."""
+        shape = Matrices(1, 1, size)
+        return self._launch(work, Arrays(shape, {}), 16, self.along_rows(work, shape, lanes))
+
     def _settled(self, work: Quantize) -> Quantize:
         """The work, with the choices that depend on the machine."""
         if work.swizzled is not None and self.copies_arrays:

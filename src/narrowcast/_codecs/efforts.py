@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from narrowcast._spec.formats import INT8
+from narrowcast._spec.formats import INT8, TableFormat
 from narrowcast._spec.schemes import FittedScheme
-from narrowcast._spec.tables import TableFormat
 
 
 class Effort(NamedTuple):

@@ -15,9 +15,8 @@ from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import to_float32
 from narrowcast._ir.types import BOOL, F32, U8, U32
 from narrowcast._ir.values import Value, constant
-from narrowcast._spec.formats import E8M0, FLOAT32, FloatFormat, Format, least_positive
+from narrowcast._spec.formats import E8M0, FLOAT32, FloatFormat, Format, TableFormat, least_positive
 from narrowcast._spec.schemes import is_nested
-from narrowcast._spec.tables import TableFormat
 
 _MAGNITUDE = 0x7FFFFFFF
 

@@ -20,9 +20,8 @@ from narrowcast._ir.control import loop
 from narrowcast._ir.reductions import group_fold
 from narrowcast._ir.types import F32, U32
 from narrowcast._ir.values import Value, constant, select
-from narrowcast._spec.formats import FLOAT32, INT8, Format
+from narrowcast._spec.formats import FLOAT32, INT8, Format, TableFormat
 from narrowcast._spec.schemes import FittedScheme
-from narrowcast._spec.tables import TableFormat
 
 RUN = 16
 """Each run of so many columns is summed by folding it in half, and the runs are added one after another."""

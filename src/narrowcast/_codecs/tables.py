@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from narrowcast._ir.types import F32, S32, U8, U32
 from narrowcast._ir.values import Value, constant, select
-from narrowcast._spec.tables import TableFormat
+from narrowcast._spec.formats import TableFormat
 
 _MAGNITUDE = 0x7FFFFFFF
 

@@ -11,8 +11,7 @@ from narrowcast._codecs.conversion import to_float32
 from narrowcast._codecs.factors import times_power, unit
 from narrowcast._ir.types import BOOL, F32, S32, U8, U16, U32
 from narrowcast._ir.values import Value, constant, lookup, lookup_words, patterns, shuffle
-from narrowcast._spec.formats import FLOAT16, FloatFormat, Format, IntFormat
-from narrowcast._spec.tables import TableFormat
+from narrowcast._spec.formats import FLOAT16, FloatFormat, Format, IntFormat, TableFormat
 
 _LANE_BYTES = 16
 """x86 shuffles bytes only within each so many."""

@@ -9,9 +9,8 @@ from narrowcast._ir.control import rarely
 from narrowcast._ir.types import BF16, F32, U16
 from narrowcast._ir.values import Value
 from narrowcast._lowering.target import Target
-from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, has_nan, least_positive
+from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, TableFormat, has_nan, least_positive
 from narrowcast._spec.schemes import is_symmetric
-from narrowcast._spec.tables import TableFormat
 
 
 def lower_block_decode(value: Value, target: Target) -> Value | None:

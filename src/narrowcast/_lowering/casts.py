@@ -26,11 +26,11 @@ from narrowcast._spec.formats import (
     FloatFormat,
     Format,
     IntFormat,
+    TableFormat,
     has_infinity,
     is_narrow,
     least_positive,
 )
-from narrowcast._spec.tables import TableFormat
 
 
 def lower_conversion(value: Value, target: Target) -> Value | None:

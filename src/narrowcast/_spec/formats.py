@@ -122,6 +122,14 @@ class ExponentFormat(Format):
     __module__ = "narrowcast._formats"
 
 
+@dataclass(frozen=True, repr=False)
+class TableFormat(Format):
+    """Codes that index a table. It is only ever the element of a scheme, and `tables.py` has them all."""
+
+    values: tuple[float, ...]
+    """The float32 value of each code."""
+
+
 FormatLike: TypeAlias = Annotated[Any, "format"]
 """A record, a name or alias, or a NumPy, ml_dtypes or torch dtype."""
 
@@ -243,6 +251,8 @@ def _plain_format(record: Format) -> Format:
             return IntFormat(record.bits, signed=record.signed, fraction_bits=record.fraction_bits, name=record.name)
     except AttributeError as error:
         raise TypeError(f"{error}: a subclass must call its base class's __init__") from None
+    if isinstance(record, TableFormat):
+        raise TypeError(f"{record.name} has a meaning only inside its scheme: use quantize and dequantize")
     raise TypeError(
         f"{type(record).__name__} has no codec, since Format is only the records' base class: "
         "make a FloatFormat or an IntFormat"

@@ -16,6 +16,7 @@ from narrowcast._spec.formats import (
     Format,
     FormatLike,
     IntFormat,
+    TableFormat,
     check_subclass,
     get_format,
     is_narrow,
@@ -23,7 +24,7 @@ from narrowcast._spec.formats import (
     is_whole_integer,
 )
 from narrowcast._spec.numbers import checked_integer
-from narrowcast._spec.tables import IQ4, NF4, TableFormat
+from narrowcast._spec.tables import IQ4, NF4
 
 _SCALE_FORMATS = (E8M0, E4M3, FLOAT16, BFLOAT16, FLOAT32)
 

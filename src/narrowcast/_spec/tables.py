@@ -1,18 +1,10 @@
 """Element formats whose codes index a table of values. They exist only inside schemes."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast._spec.formats import Format
-
-
-@dataclass(frozen=True, repr=False)
-class TableFormat(Format):
-    values: tuple[float, ...]
-    """The float32 value of each code."""
-
+from narrowcast._spec.formats import TableFormat
 
 TABLES: dict[str, TableFormat] = {}
 

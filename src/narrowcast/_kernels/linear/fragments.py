@@ -15,9 +15,8 @@ from narrowcast._ir.types import BF16, BOOL, U32
 from narrowcast._ir.values import Value, constant, interleave, shuffle
 from narrowcast._kernels.linear.product import Product
 from narrowcast._kernels.linear.results import scales_each_sum
-from narrowcast._spec.formats import BFLOAT16, FLOAT32, FloatFormat, Format, IntFormat
+from narrowcast._spec.formats import BFLOAT16, FLOAT32, FloatFormat, Format, IntFormat, TableFormat
 from narrowcast._spec.schemes import FittedScheme, Scheme, is_symmetric
-from narrowcast._spec.tables import TableFormat
 
 _HEADROOM = 2.0**-16
 """Moved fields need a factor of 2^126 to become counts of units. With this much less, the factor can hold the scale."""
