@@ -74,7 +74,7 @@ class ToRecords(_RecordWork):
     def _stores(self, step: Step) -> list[Value]:
         """One for each stretch of the record. Fields that start at the same byte fill one stretch together."""
         entries = {part.name: self._flipped(part, self._load(step, part)) for part in parts_in_records(self.type)}
-        layers = defaultdict(list)
+        layers: dict[int, list[Value]] = defaultdict(list)
         for field in self.type.fields:
             layers[field.first_byte] += _layers(field, entries[field.part])
         start, stores = self._share(step, self.type.size)[0], []
