@@ -13,6 +13,7 @@ from narrowcast._checkpoint.runtimes.layer_rules import (
     unpadded_marlin_experts,
     whole_tiles,
 )
+from narrowcast._checkpoint.runtimes.llama_cpp import LLAMA_CPP
 from narrowcast._checkpoint.runtimes.records import Row, Runtime, fails, runs, unknown
 from narrowcast._spec.formats import BFLOAT16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from narrowcast._spec.schemes import Scheme
@@ -186,13 +187,6 @@ COMFYUI = Runtime(
     kinds=(ModelKind.DIFFUSERS, ModelKind.UNKNOWN, ModelKind.ADAPTER),
     otherwise=fails("it has a layout of its own, which narrowcast does not write"),
     no_writer="give it the plain cast of --to e4m3",
-)
-
-LLAMA_CPP = Runtime(
-    name="llama.cpp",
-    title="llama.cpp",
-    otherwise=fails("it reads only GGUF, which narrowcast does not write"),
-    no_writer="give the output of --to bf16 to its convert_hf_to_gguf.py",
 )
 
 MLX = Runtime(
