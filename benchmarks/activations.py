@@ -4,8 +4,7 @@ from functools import partial
 
 import torch
 
-import narrowcast as nc
-from benchmarks import fused_kernels, operations, peers
+from benchmarks import fused_kernels, operations, peers, schemes
 from benchmarks.data import WIDTH, as_torch, values
 
 ROW_COUNTS = (1, 8, 64, 512, 2048, 8192)
@@ -57,7 +56,7 @@ def activations(bench):
             for clock in _CLOCKS:
                 yield row(clock, f"{layer} to {scheme}", build, most, rows)
 
-    quantizers = {f"quantize {scheme}": partial(_beside_a_cast, scheme=scheme) for scheme in nc.SCHEMES}
+    quantizers = {f"quantize {scheme}": partial(_beside_a_cast, scheme=scheme) for scheme in schemes.PLAIN}
     nvfp4 = quantizers["quantize nvfp4"]
     quantizers |= {
         "quantize mxfp8, swizzled": partial(quantizers["quantize mxfp8"], swizzled=True),

@@ -13,6 +13,16 @@ from huggingface_hub import hf_hub_download
 
 import narrowcast as nc
 from benchmarks.checkpoints import MODEL
+from narrowcast._spec.parts import parts_of
+
+
+def _stored_bytes(q):
+    """In memory, a zero point or a nested scale takes a whole byte. Files pack them."""
+    return sum(math.prod(part.shape(q.scheme, q.shape)) * _bits(part) / 8 for part in parts_of(q.scheme))
+
+
+def _bits(part):
+    return 8 if part.per == "value" else part.format.bits
 
 
 def measure(weights, scheme, rule):
@@ -20,7 +30,7 @@ def measure(weights, scheme, rule):
     size = error = signal = 0.0
     for weight in weights:
         q, exact = nc.quantize(weight, scheme, rule=rule), nc.cast(weight, "float32")
-        size += sum(part.nbytes for part in (q.data, q.scales, q.tensor_scale) if part is not None)
+        size += _stored_bytes(q)
         error += np.square(nc.dequantize(q) - exact).sum(dtype=np.float64)
         signal += np.square(exact).sum(dtype=np.float64)
     return 8 * size / sum(weight.size for weight in weights), math.sqrt(error / signal)

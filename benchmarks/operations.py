@@ -17,15 +17,11 @@ class Operation(NamedTuple):
     moved: int
 
 
-def _bytes_of(result):
-    return result.data.nbytes + result.scales.nbytes if isinstance(result, nc.Quantized) else result.nbytes
-
-
 def operation(function, source, *arguments, fresh=False, **options):
     """The call writes into `out`, unless it is to allocate a `fresh` result."""
     out = function(source, *arguments, **options)
     options = options if fresh else {**options, "out": out}
-    return Operation(partial(function, source, *arguments, **options), _bytes_of(source) + _bytes_of(out))
+    return Operation(partial(function, source, *arguments, **options), source.nbytes + out.nbytes)
 
 
 def _in_parts(function, array, threads):

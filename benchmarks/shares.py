@@ -3,7 +3,7 @@
 from functools import partial
 
 import narrowcast as nc
-from benchmarks import fused_kernels, operations
+from benchmarks import fused_kernels, operations, schemes
 from benchmarks.data import WIDTH, values
 
 MX = ("mxfp8", "mxfp8_e5m2", "mxfp6_e3m2", "mxfp6_e2m3", "mxfp4", "mxint8")
@@ -85,7 +85,7 @@ def _casts(bench):
 
 def _blocks(bench):
     row = partial(_row, bench)
-    for scheme in nc.SCHEMES:
+    for scheme in schemes.PLAIN:
         quantize, dequantize = (partial(call, scheme=scheme) for call in (operations.quantize, operations.dequantize))
         yield row(f"quantize {scheme}", quantize, **_quantize_targets(scheme))
         if scheme in ("mxfp8", "mxfp4", "nvfp4", "fp8_group", "fp8_block", "int4_group"):

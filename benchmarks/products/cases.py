@@ -3,14 +3,18 @@
 from typing import NamedTuple
 
 import narrowcast as nc
+from benchmarks.schemes import PLAIN
 
 LAYERS = ("4096x4096", "14336x4096", "4096x14336")
 """N x K: outputs by inputs."""
 SMALL_LAYER = "256x256"
 """So small that a call from Python waits for nothing but Python."""
 
+FITTED = ("uint4_group", "nf4", "q4_0", "q4_k", "q6_k", "q8_0")
+"""One of each kind. Of the peers, only ggml is given these."""
+_SCHEMES = {name: nc.SCHEMES[name] for name in (*PLAIN, *FITTED)}
 # Humming and torch keep the scales of int4 in bfloat16, where `int4_group` has float32.
-_SCHEMES = {**nc.SCHEMES, "int4_group_bf16": nc.Scheme("int4", (1, 128), "bfloat16")}
+_SCHEMES["int4_group_bf16"] = nc.Scheme("int4", (1, 128), "bfloat16")
 SCHEMES = dict(sorted(_SCHEMES.items(), key=lambda item: item[1].element.bits))
 MAIN_SCHEMES = ("nvfp4", "fp8_channel")
 """The timings that take longest are made for these alone."""
@@ -86,6 +90,8 @@ def our_cases(device, thread_counts):
 
 def _gpu_rivals(ours):
     yield "reading", ours._replace(contender=READING, rows=1)
+    if ours.scheme in FITTED:
+        return
     # Humming's kernels for many rows take the longest to compile.
     if ours.rows <= 64 or ours.scheme in MAIN_SCHEMES:
         yield "Humming", ours._replace(contender=HUMMING)
@@ -96,12 +102,12 @@ def _gpu_rivals(ours):
 def _cpu_rivals(ours):
     yield "reading", ours._replace(contender=READING)
     yield "wide bfloat16", ours._replace(contender=WIDE, scheme=None, x=BFLOAT16)
-    if ours.bits == 4:
+    if ours.bits == 4 and ours.scheme not in FITTED:
         # The operator is made for bfloat16, and is much slower in float32.
         yield "torch int4", ours._replace(contender=TORCH_INT4, scheme="int4_group_bf16", x=BFLOAT16)
-    if ours.scheme in ("mxfp4", "nvfp4"):
+    if ours.scheme in ("mxfp4", "nvfp4", "q4_0", "q4_k", "q6_k", "q8_0"):
         yield "ggml", ours._replace(contender=GGML)
-    if ours.scheme == "mxfp4":
+    if ours.scheme in ("mxfp4", "q4_0", "q4_k"):
         yield "ggml repacked", ours._replace(contender=REPACKED_GGML)
 
 

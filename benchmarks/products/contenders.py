@@ -13,10 +13,11 @@ import torch
 
 import narrowcast as nc
 from benchmarks.products.cases import NUMPY
+from narrowcast._spec.parts import PART_NAMES
 
 
 def parts_of(weight):
-    parts = {"data": weight.data, "scales": weight.scales, "tensor_scale": weight.tensor_scale}
+    parts = {name: getattr(weight, name) for name in PART_NAMES}
     return {name: part for name, part in parts.items() if part is not None}
 
 

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 
 import torch
 
-import narrowcast as nc
+from benchmarks.products.contenders import parts_of
+from narrowcast._api.ggml_records import to_records
+from narrowcast._spec.ggml import GGML_TYPES
 
-_FLOAT32, _MXFP4, _NVFP4 = 0, 39, 40
+_FLOAT32 = 0
 _DATA_OFFSET = 248
 """Of the field `data` in `struct ggml_tensor`. It has no setter."""
 
@@ -23,6 +25,7 @@ _SIGNATURES = {
     "init": (c_void_p, _ContextOptions),
     "free": (None, c_void_p),
     "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
+    "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "get_data": (c_void_p, c_void_p),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
@@ -61,15 +64,6 @@ def _repacking_buffer_type(ggml):
             return buffer_type
 
 
-def _blocks(weight):
-    """A block is its scales, then its codes. A byte holds a code of a scale's first half, and one of its second."""
-    scales_in_a_block = 4 if weight.scheme.two_level else 1
-    halves = nc.unpack(weight.data, 4).reshape(-1, 2, weight.scheme.block[1] // 2)
-    scales = weight.scales.reshape(-1, scales_in_a_block)
-    codes = halves[:, 0] | halves[:, 1] << 4
-    return torch.cat([scales, codes.reshape(len(scales), -1)], dim=1)
-
-
 class Ggml:
     """The graph has one node, which rounds x to int8 and multiplies. A call points its weight at one of the copies."""
 
@@ -78,11 +72,12 @@ class Ggml:
         self._context = ggml.init(_ContextOptions(mem_size=2**22, no_alloc=True))
         self._outputs, inputs = weight.shape
         self._tensor_scale = weight.tensor_scale if weight.scheme.two_level else 1
-        element = _NVFP4 if weight.scheme.two_level else _MXFP4
-        self._weight = ggml.new_tensor_2d(self._context, element, inputs, self._outputs)
+        scheme = cases[0].scheme
+        self._weight = ggml.new_tensor_2d(self._context, GGML_TYPES[scheme].number, inputs, self._outputs)
         buffer_type = _repacking_buffer_type(ggml) if repack else ggml.backend_cpu_buffer_type()
         self._buffer = ggml.backend_alloc_ctx_tensors_from_buft(self._context, buffer_type)
-        blocks = _blocks(weight)
+        parts = {name: part.numpy() for name, part in parts_of(weight).items()}
+        blocks = torch.from_numpy(to_records(scheme, weight.shape, parts))
         ggml.backend_tensor_set(self._weight, blocks.data_ptr(), 0, blocks.nbytes)
         # ggml repacks as it stores, so its own bytes are the ones to copy.
         ctypes.memmove(blocks.data_ptr(), ggml.get_data(self._weight), blocks.nbytes)

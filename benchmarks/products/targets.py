@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from benchmarks.products.cases import BFLOAT16, OURS, SMALL_LAYER, Case, rivals
+from benchmarks.products.cases import BFLOAT16, FITTED, OURS, SMALL_LAYER, Case, rivals
 
 
 def _gpu_targets(ours):
     if ours.layer == SMALL_LAYER:
         yield "wide", 1 / 1.5
         return
-    if ours.x != BFLOAT16:
+    if ours.x != BFLOAT16 or ours.scheme in FITTED:
         return
     if ours.rows <= 16:
         yield "Humming", 1.3 if ours.scheme == "nvfp4" else 1
@@ -24,6 +24,8 @@ def _gpu_targets(ours):
 def _cpu_targets(ours):
     if ours.rows > 1:
         yield "wide", 1 / 1.2
+    elif ours.scheme in FITTED:
+        yield from {"ggml": 1, "ggml repacked": 1}.items() if ours.bits == 4 else ()
     elif ours.bits == 4:
         yield from {"reading": 0.55, "torch int4": 1, "ggml": 1.5, "ggml repacked": 1.5}.items()
     elif ours.bits == 8:

@@ -22,10 +22,10 @@ def records_shape(type: GgmlType, shape: Shape) -> Shape:
     return (*shape[:-1], shape[-1] // type.length * type.size)
 
 
-def to_records(name: str, shape: Shape, parts: Mapping[str, Array]) -> Array:
-    """The bytes of the parts of a Quantized whose scheme is `GGML_TYPES[name]`'s."""
+def to_records(name: str, shape: Shape, parts: Mapping[str, Array], out: Array | None = None) -> Array:
+    """The bytes of the parts of a Quantized whose scheme is `GGML_TYPES[name]`'s. `out` must be contiguous."""
     type = GGML_TYPES[name]
-    records = np.empty(records_shape(type, shape), np.uint8)
+    records = np.empty(records_shape(type, shape), np.uint8) if out is None else out
     _run(ToRecords, name, shape, records, {part.name: parts[part.name] for part in parts_in_records(type)})
     return records
 
