@@ -1,0 +1,1 @@
+"""Tokenizers, between the files of a Hugging Face folder and the `tokenizer.*` keys of a GGUF file."""
