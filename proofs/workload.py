@@ -13,6 +13,7 @@ from tests.oracle.weights import random_weight
 
 SHAPES = ((1,), (67,), (8209,), (3, 131), (2, 129, 161), (4, 256), (19, 4224))
 _SCHEMES = ("mxfp4", "mxfp6_e3m2", "nvfp4", "fp8_block", "fp8_tensor", "int8_channel", "int4_group")
+_SCHEMES += ("uint4_group", "nf4", "q4_k", "q6_k")
 _ROWS_OF_X = (1, 3, 9, 19, 70, MANY_ROWS)
 
 

@@ -25,7 +25,6 @@ _SIGNATURES = {
     "init": (c_void_p, _ContextOptions),
     "free": (None, c_void_p),
     "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
-    "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "get_data": (c_void_p, c_void_p),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),

@@ -68,18 +68,6 @@ def test_torchao_swizzle():
     oracle.assert_same(nc.swizzle_scales(scales), utils.to_blocked(torch.from_numpy(scales)).numpy().reshape(-1))
 
 
-@pytest.fixture(scope="module")
-def linear_layers():
-    hub, safetensors = pytest.importorskip("huggingface_hub"), pytest.importorskip("safetensors.numpy")
-    try:
-        path = hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"SmolLM2-135M-Instruct cannot be fetched: {error}")
-    layers = [tensor for name, tensor in safetensors.load_file(path).items() if name.endswith("_proj.weight")]
-    assert len(layers) == 210
-    return layers
-
-
 @pytest.mark.parametrize(("scheme", "bound"), [("nvfp4", 0.0820), ("mxfp4", 0.1137)])
 def test_the_error_of_best_on_smollm2(linear_layers, scheme, bound):
     columns = oracle.SCHEMES[scheme].block[1]

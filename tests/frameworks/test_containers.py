@@ -37,7 +37,8 @@ def test_any_scheme_and_shape_survive_a_tree_and_a_pickle(scheme, shape, swizzle
     swizzled = swizzled and scheme.block is not None
     q = nc.quantize(torch.empty(shape, device="meta"), scheme, swizzled=swizzled)
     leaves, tree = pytree.tree_flatten(q)
-    assert len(leaves) == 2 + scheme.two_level
+    further = [getattr(q, name) for name in oracle.FURTHER_PARTS]
+    assert len(leaves) == 2 + sum(part is not None for part in further)
     assert pytree.tree_structure(pytree.tree_map(lambda leaf: 0, q)) == tree
     from_text = pytree.treespec_loads(pytree.treespec_dumps(tree))
     for again in (pytree.tree_unflatten(leaves, from_text), pickle.loads(pickle.dumps(q))):

@@ -102,10 +102,11 @@ def test_narrow_dtypes_on_the_host(host, dtype):
     host.check("cast", host.check("cast", X, dtype), "float16")
 
 
-def test_a_quantized_is_a_pytree(host):
-    q = host.run("quantize", X, "nvfp4")
-    assert len(jax.tree.leaves(q)) == 3
-    assert_same(host.fetch(jax.jit(lambda q: q)(q)), oracle.quantize(X, "nvfp4"))
+@pytest.mark.parametrize(("scheme", "parts"), [("nvfp4", 3), ("q4_k", 5)])
+def test_a_quantized_is_a_pytree(host, scheme, parts):
+    q = host.run("quantize", X, scheme)
+    assert len(jax.tree.leaves(q)) == parts
+    assert_same(host.fetch(jax.jit(lambda q: q)(q)), oracle.quantize(X, scheme))
 
 
 def test_a_tracer_is_refused_and_the_advice_works(host):

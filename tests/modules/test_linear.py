@@ -28,6 +28,7 @@ KINDS = {
     "swizzled": ("mxfp4", True),
     "float scales": ("fp8_channel", False),
     "zero points": (WITH_ZERO_POINTS[1], False),
+    "nested scales": ("q4_k", False),
 }
 
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from narrowcast._backends.cuts import Cut, Transposing
 from narrowcast._codecs import estimates
 from narrowcast._ir.types import U32, U64, Type
+from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.user.fused import Fused
@@ -40,8 +41,8 @@ class Preferences(ABC):
     @abstractmethod
     def quantize_lanes(self, work: Quantize, shape: Matrices) -> int: ...
 
-    def dequantize_lanes(self, result_bits: int) -> int:
-        return self.elementwise_lanes(result_bits)
+    def dequantize_lanes(self, work: Dequantize) -> int:
+        return self.elementwise_lanes(work.format.bits)
 
     @abstractmethod
     def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:

@@ -54,7 +54,7 @@ class Schedule(Preferences):
     def dequantize(self, work: Dequantize, arrays: Arrays) -> Launch:
         bits, least = work.format.bits, max(group_length(work.scheme.element.bits, "lsb"), 4)
         transposing = self._transposing(work, arrays, bits)
-        lanes = max(transposing.lanes if transposing else self.dequantize_lanes(bits), least)
+        lanes = max(transposing.lanes if transposing else self.dequantize_lanes(work), least)
         return self._launch_by_blocks(work, arrays, work.block, max(bits, 32), lanes, transposing)
 
     def largest(self, work: Largest, arrays: Arrays) -> Launch:

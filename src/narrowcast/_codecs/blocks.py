@@ -94,11 +94,14 @@ class BlockScales(NamedTuple):
 
     def unsaturated(self, codes: Value) -> Value:
         """The float32 values that codes stand for. Each operation rounds, and may overflow."""
-        values = to_float32(codes, self.scheme.element)
+        return self.scaled(to_float32(codes, self.scheme.element))
+
+    def scaled(self, elements: Value) -> Value:
+        """The same, from the elements' float32 values."""
         if (zero_points := self.zero_points) is not None:
-            values -= zero_points.spread_over(codes)
-        values *= self.values.spread_over(codes)
-        return values if (offsets := self.offsets) is None else values + offsets.spread_over(codes)
+            elements -= zero_points.spread_over(elements)
+        elements *= self.values.spread_over(elements)
+        return elements if (offsets := self.offsets) is None else elements + offsets.spread_over(elements)
 
     def products(self, codes: Value, wide: Format) -> Value:
         """The same, as codes of `wide`. They saturate wherever all their terms are finite."""

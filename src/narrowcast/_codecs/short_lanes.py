@@ -5,12 +5,12 @@ These give the same bits as `floats.encode`, `floats.widen` and float32 products
 
 from collections.abc import Callable
 
-from narrowcast._codecs import floats
+from narrowcast._codecs import floats, integers
 from narrowcast._codecs.conversion import Conversion
 from narrowcast._codecs.rounding import Unrounded, shift_rounding
 from narrowcast._ir.types import BF16, F32, U16, U32
 from narrowcast._ir.values import Value, select, tabulate
-from narrowcast._spec.formats import BFLOAT16, FLOAT32, FloatFormat, Format, least_positive
+from narrowcast._spec.formats import BFLOAT16, FLOAT32, FloatFormat, Format, IntFormat, least_positive
 
 _BINADE = 1 << BFLOAT16.mantissa_bits
 _SIGN = 0x8000
@@ -115,20 +115,30 @@ def encode_each_half(bits: Value, function: Callable[[Value], Value], format: Fl
     return floats.signed((even | odd << 16).bitcast(U16), Unrounded.of(bits, BFLOAT16), format, conversion)
 
 
-def _through_float32(bits: Value, function: Callable[[Value], Value]) -> tuple[Value, Value]:
-    """The high and low halves of a float32 function of bfloat16 values."""
-    even, odd = _even_and_odd(bits, function)
+def _high_and_low(even: Value, odd: Value) -> tuple[Value, Value]:
+    """The halves of float32 bits, with the even and the odd lanes back in their places."""
     high = (even >> 16) | (odd & 0xFFFF0000)
     low = (even & 0xFFFF) | (odd << 16)
     return high.bitcast(U16), low.bitcast(U16)
 
 
-def to_nearest(bits: Value, function: Callable[[Value], Value]) -> Value:
-    """The function's results as bfloat16. No NaN that goes into it may have a bit set in its low half."""
-    high, low = _through_float32(bits, function)
+def _nearest(even: Value, odd: Value) -> Value:
+    high, low = _high_and_low(even, odd)
     # A low half of 0x8000 is a tie, and an odd high half tips it over.
     rounds_up = (low | (high & 1)) > 0x8000
     return select(rounds_up, high + 1, high)
+
+
+def to_nearest(bits: Value, function: Callable[[Value], Value]) -> Value:
+    """The function's results as bfloat16. No NaN that goes into it may have a bit set in its low half."""
+    return _nearest(*_even_and_odd(bits, function))
+
+
+def integers_to_nearest(codes: Value, format: IntFormat, function: Callable[[Value], Value]) -> Value:
+    """The same for the codes of integers, which widen to float32 more quickly than to bfloat16."""
+    pairs = codes.convert(U16).bitcast(U32)
+    halves = (integers.widen_by_subtracting(half, format) for half in (pairs & 0xFFFF, pairs >> 16))
+    return _nearest(*(function(half.bitcast(F32)).raw for half in halves))
 
 
 def odd_suits(format: Format, rounding: str) -> bool:
@@ -139,5 +149,5 @@ def odd_suits(format: Format, rounding: str) -> bool:
 
 def to_odd(bits: Value, function: Callable[[Value], Value]) -> Value:
     """The function's results cut to bfloat16, with the last bit set if any was lost. They round as the whole do."""
-    high, low = _through_float32(bits, function)
+    high, low = _high_and_low(*_even_and_odd(bits, function))
     return high | low.minimum(1)

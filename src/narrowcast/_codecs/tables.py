@@ -5,9 +5,14 @@ from itertools import pairwise
 
 from narrowcast._ir.types import F32, S32, U8, U32
 from narrowcast._ir.values import Value, constant, select
-from narrowcast._spec.formats import TableFormat
+from narrowcast._spec.formats import Format, TableFormat
 
 _MAGNITUDE = 0x7FFFFFFF
+
+
+def fits_bfloat16(element: Format) -> bool:
+    """Whether each value is a bfloat16. Of the narrow formats, only a table may have one that is not."""
+    return not isinstance(element, TableFormat) or not any(F32.pattern(value) & 0xFFFF for value in element.values)
 
 
 def widen(codes: Value, table: TableFormat) -> Value:

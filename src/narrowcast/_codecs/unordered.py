@@ -11,7 +11,7 @@ from narrowcast._codecs.conversion import to_float32
 from narrowcast._codecs.factors import times_power, unit
 from narrowcast._ir.types import BOOL, F32, S32, U8, U16, U32
 from narrowcast._ir.values import Value, constant, lookup, lookup_words, patterns, shuffle
-from narrowcast._spec.formats import FLOAT16, FloatFormat, Format, IntFormat, TableFormat
+from narrowcast._spec.formats import FLOAT16, FloatFormat, Format, IntFormat
 
 _LANE_BYTES = 16
 """x86 shuffles bytes only within each so many."""
@@ -56,13 +56,8 @@ def by_word_table(packed: Value, element: Format, lanes: int) -> Decoded:
     return Decoded(vectors, 1)
 
 
-def byte_tables_suit(element: Format) -> bool:
-    """Whether each value is a bfloat16."""
-    return not isinstance(element, TableFormat) or not any(F32.pattern(value) & 0xFFFF for value in element.values)
-
-
 def by_byte_tables(packed: Value, element: Format, lanes: int) -> Decoded:
-    """For codes of 2 or 4 bits. Two lookups give the two bytes of a bfloat16, and a word holds two of those."""
+    """For 2 or 4 bits, and values that fit bfloat16. Two lookups give the bytes of one, and a word holds two."""
     per_byte, size, vectors = 8 // element.bits, 4 * lanes, []
     table = _table(element, 16).bitcast(U8)
     for first in range(0, packed.lanes, size):

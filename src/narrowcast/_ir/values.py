@@ -288,7 +288,11 @@ def lookup_words(table: Value, index: Value) -> Value:
 
 def tabulate(function: Callable[[Value], Value], codes: Value, bits: int) -> Value:
     """`function(codes)`, by applying it to every code once and looking up each byte of the answers."""
-    answers = function(patterns(range(1 << bits), U8))
-    size = answers.type.bits // 8
-    planes = [lookup(answers.bitcast(U8)[byte::size], codes) for byte in range(size)]
-    return interleave(planes).bitcast(answers.type)
+    return lookup_by_bytes(function(patterns(range(1 << bits), U8)), codes)
+
+
+def lookup_by_bytes(table: Value, index: Value) -> Value:
+    """`lookup`, for a table whose entries are wider than a byte."""
+    size = table.type.bits // 8
+    planes = [lookup(table.bitcast(U8)[byte::size], index) for byte in range(size)]
+    return interleave(planes).bitcast(table.type)

@@ -1,15 +1,17 @@
 """Replace the decoding of blocks by its quickest form."""
 
 import math
+from collections.abc import Callable
 
-from narrowcast._codecs import short_lanes, subnormals
+from narrowcast._codecs import integers, short_lanes, subnormals
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import cast, to_float32
+from narrowcast._codecs.tables import fits_bfloat16
 from narrowcast._ir.control import rarely
-from narrowcast._ir.types import BF16, F32, U16
-from narrowcast._ir.values import Value
+from narrowcast._ir.types import BF16, F32, U8, U16
+from narrowcast._ir.values import Value, concatenate, lookup_by_bytes, patterns
 from narrowcast._lowering.target import Target
-from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, TableFormat, has_nan, least_positive
+from narrowcast._spec.formats import BFLOAT16, E8M0, FLOAT32, Format, IntFormat, TableFormat, has_nan, least_positive
 from narrowcast._spec.schemes import is_symmetric
 
 
@@ -18,7 +20,34 @@ def lower_block_decode(value: Value, target: Target) -> Value | None:
         return None
     blocks, (codes,) = BlockScales.from_node(value)
     wide = value.attribute[2]
-    return _with_tiny_scales_apart(blocks, codes, wide, _products(blocks, codes, wide, target), target)
+
+    def decode(codes: Value) -> Value:
+        return _with_tiny_scales_apart(blocks, codes, wide, _products(blocks, codes, wide, target), target)
+
+    if _block_tables_suit(blocks, codes, wide, target):
+        return _by_block_tables(blocks, codes, decode, target)
+    return decode(codes)
+
+
+def _block_tables_suit(blocks: BlockScales, codes: Value, wide: Format, target: Target) -> bool:
+    """Whether a block is much longer than a table of its values, and rounding those to 16 bits is the main cost."""
+    bits, length = blocks.scheme.element.bits, codes.lanes // blocks.codes.lanes
+    only_moves_exponents = wide == BFLOAT16 and blocks.scheme.scale == E8M0
+    has_tables = not target.words and target.table_bits >= max(bits, 4) and codes.lanes >= 64
+    return has_tables and wide.bits == 16 and length >= 2 << bits and not only_moves_exponents
+
+
+def _by_block_tables(blocks: BlockScales, codes: Value, decode: Callable[[Value], Value], target: Target) -> Value:
+    """Decode every code once for each block, and look the answers up. Some neighbouring blocks share a table."""
+    entries, count = 1 << blocks.scheme.element.bits, blocks.codes.lanes
+    answers = decode(patterns([*range(entries)] * count, U8))
+    sharing = min(count, (1 << min(target.table_bits, 6)) // entries)
+    length, found = codes.lanes // count, []
+    starts = patterns([lane // length * entries for lane in range(sharing * length)], U8)
+    for first in range(0, count, sharing):
+        table = answers[first * entries : (first + sharing) * entries]
+        found.append(lookup_by_bytes(table, codes[first * length : (first + sharing) * length] | starts))
+    return concatenate(found)
 
 
 def _may_overflow(blocks: BlockScales, wide: Format) -> Value:
@@ -52,7 +81,7 @@ def _with_tiny_scales_apart(blocks: BlockScales, codes: Value, wide: Format, usu
 
 
 def _is_plain_product(blocks: BlockScales) -> bool:
-    """Whether a value is only its code times a scale, and bfloat16 holds the code's value."""
+    """Whether a value is only its code times a scale, and the code is no table's."""
     return is_symmetric(blocks.scheme) and not isinstance(blocks.scheme.element, TableFormat)
 
 
@@ -63,16 +92,20 @@ def _products(blocks: BlockScales, codes: Value, wide: Format, target: Target) -
     may_overflow = _may_overflow(blocks, wide)
     floats = blocks.unsaturated(codes)
     general = cast(floats, FLOAT32, wide)
-    if wide != BFLOAT16 or not _is_plain_product(blocks):
+    if wide != BFLOAT16 or not fits_bfloat16(element) or (target.words and not _is_plain_product(blocks)):
         return rarely(may_overflow, careful, general)
 
     short, scale_is_power = cast(codes, element, BFLOAT16), blocks.scheme.scale == E8M0
+    scale_is_power &= _is_plain_product(blocks)
     if scale_is_power and ("multiply", BF16) in target.pairs and least_positive(element) >= 2.0**-22:
         # The float32 product is exact, so rounding it once in bfloat16 is the same.
         factors = cast(blocks.codes, E8M0, BFLOAT16).spread_over(codes)
         return rarely(may_overflow, careful, (short.bitcast(BF16) * factors.bitcast(BF16)).raw)
     if short_lanes.pairs_share(codes, blocks.codes) and not target.words:
-        general = short_lanes.to_nearest(short, lambda half: half * scale.spread_over(half))
+        general = short_lanes.to_nearest(short, blocks.scaled)
+        is_looked_up = element.bits <= min(target.table_bits, 7)
+        if isinstance(element, IntFormat) and integers.adder_can_count(element) and not is_looked_up:
+            general = short_lanes.integers_to_nearest(codes, element, blocks.scaled)
     if not scale_is_power:
         return rarely(may_overflow, careful, general)
 

@@ -55,6 +55,8 @@ def _nearest_value(bits: Value, format: Format, target: Target) -> Value:
 
 def _cast(codes: Value, conversion: Conversion, noise: Value | None, target: Target) -> Value:
     if isinstance(conversion.source, TableFormat):
+        if conversion.result == BFLOAT16:
+            return _from_table_to_bfloat16(codes, conversion.source, target)
         assert conversion.result == FLOAT32
         return _from_table(codes, conversion.source, target)
     for native in target.casts:
@@ -83,6 +85,15 @@ def _from_table(codes: Value, table: TableFormat, target: Target) -> Value:
     if target.table_bits >= table.bits:
         return tabulate(lambda every: tables.widen(every, table), codes, table.bits)
     return tables.widen(codes, table)
+
+
+def _from_table_to_bfloat16(codes: Value, table: TableFormat, target: Target) -> Value:
+    assert tables.fits_bfloat16(table)
+
+    def widen(codes: Value) -> Value:
+        return (tables.widen(codes, table) >> 16).convert(U16)
+
+    return tabulate(widen, codes, table.bits) if target.table_bits >= table.bits else widen(codes)
 
 
 def _is_exact(conversion: Conversion) -> bool:

@@ -1,7 +1,7 @@
 """How a CPU cuts up a product."""
 
 from narrowcast._backends.cpu.target import Processor
-from narrowcast._codecs import unordered
+from narrowcast._codecs import tables, unordered
 from narrowcast._kernels.linear.product import Product, Sizes
 from narrowcast._kernels.linear.results import scales_each_sum
 from narrowcast._kernels.linear.staging import Staging
@@ -21,7 +21,7 @@ def _staging(product: Product, columns: int, rows: int, processor: Processor) ->
     element, target = product.scheme.element, processor.target
     register_bytes = processor.byte_shuffle.register_bytes
     lanes = register_bytes // 4
-    if element.bits in (2, 4) and target.table_bits and (target.word_tables or unordered.byte_tables_suit(element)):
+    if element.bits in (2, 4) and target.table_bits and (target.word_tables or tables.fits_bfloat16(element)):
         decode = unordered.by_word_table if target.word_tables else unordered.by_byte_tables
         step = 8 * register_bytes // element.bits
     else:

@@ -4,10 +4,12 @@ from narrowcast._backends.cpu.target import Processor
 from narrowcast._backends.cuts import Cut, Transposing
 from narrowcast._backends.schedule import MOST_ROWS_IN_FLIGHT, Schedule
 from narrowcast._ir.types import U64, Type
+from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.user.fused import Fused
 from narrowcast._kernels.work import Work
+from narrowcast._spec.schemes import FittedScheme
 
 _TILE_COLUMNS = 2**13
 _LARGEST_SMALL_ARRAY = 2**21
@@ -28,8 +30,9 @@ class CpuSchedule(Schedule):
     def elementwise_lanes(self, result_bits: int) -> int:
         return max(self._register_bytes, 32)
 
-    def dequantize_lanes(self, result_bits: int) -> int:
-        return max(2 * self._register_bytes, 64)
+    def dequantize_lanes(self, work: Dequantize) -> int:
+        # A fitted scheme has up to four parts beside its codes, and a longer step shares the work on them.
+        return max(2 * self._register_bytes, 128 if isinstance(work.scheme, FittedScheme) else 64)
 
     def quantize_lanes(self, work: Quantize, shape: Matrices) -> int:
         block, is_large = work.block, shape.size > _LARGEST_SMALL_ARRAY
