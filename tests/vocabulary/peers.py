@@ -5,6 +5,8 @@ import subprocess
 
 import gguf
 import numpy as np
+import sentencepiece
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from narrowcast._checkpoint.vocabulary.from_gguf import tokenizer_files
@@ -46,3 +48,14 @@ def rebuilt(folder, metadata, model_type="llama"):
     """What transformers loads from our files. Its choice of a class depends on the model's type."""
     files = tokenizer_files(metadata) | {"config.json": {"model_type": model_type}}
     return AutoTokenizer.from_pretrained(write_files(folder, files))
+
+
+def original_ids(folder, text):
+    """By the folder's tokenizer.json, or else by its tokenizer.model."""
+    if (folder / "tokenizer.json").exists():
+        return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(text, add_bos=True)
+
+
+def ids_through_gguf(folder, metadata, text):
+    return llama_cpp_ids(write_gguf(folder / "vocabulary.gguf", metadata), text)

@@ -3,6 +3,7 @@
 `write_tokenizer(family, folder)` writes the files. Every id is below VOCABULARY_SIZE.
 """
 
+import base64
 import functools
 import io
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
 
 VOCABULARY_SIZE = 768
@@ -53,6 +55,23 @@ def write_tokenizer(family: str, folder: Path) -> Path:
     for name, content in _files(family).items():
         (folder / name).write_bytes(content)
     return folder
+
+
+def write_tekken(folder: Path) -> Path:
+    """A tekken.json, and nothing else. Like the real ones, it lists more tokens than it uses."""
+    ids = json.loads(_files("tekken")["tokenizer.json"])["model"]["vocab"]
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+    merged = [bytes(map(byte_of.get, token)) for token in ids if len(token) > 1 and token not in special]
+    tokens = [bytes([byte]) for byte in range(256)] + merged
+    config = {"pattern": TEKKEN_REGEX, "default_vocab_size": 600, "default_num_special_tokens": 8, "version": "v7"}
+    document = {
+        "config": config,
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(token).decode()} for rank, token in enumerate(tokens)],
+        "special_tokens": [{"rank": rank, "token_str": text, "is_control": True} for rank, text in enumerate(special)],
+    }
+    (folder / "tekken.json").write_text(json.dumps(document))
+    return folder / "tekken.json"
 
 
 @functools.cache

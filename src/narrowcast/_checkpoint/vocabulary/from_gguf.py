@@ -13,13 +13,17 @@ from narrowcast._errors import CheckpointError
 
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 # llama.cpp makes these control tokens whatever type they have, because early files got it wrong.
-_ENDS_OF_REPLIES = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>")
+# It does so to "</s>" too, and there we do not follow it: in Qwen and Gemma that is an HTML tag.
+_ENDS_OF_REPLIES = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<eos>"}
+)
 # What llama.cpp takes if a SentencePiece vocabulary does not say.
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 
 
 def tokenizer_files(metadata: Mapping[str, Value]) -> dict[str, Any]:
     """Each file's name, and its content: a JSON object, or the text of a text file."""
+    records.check_unicode(metadata, "the GGUF file")
     keys = StoredKeys(metadata)
     kind = keys.text(records.MODEL)
     if kind not in (records.BYTE_LEVEL, records.SENTENCEPIECE):
@@ -121,7 +125,7 @@ def _byte_level_stages(
             raise CheckpointError(f"the GGUF file's {records.MERGES} has {shown!r}: not two tokens that make a third")
     return {
         "normalizer": {"type": "NFC"} if keys.flag(records.NFC, False) else None,
-        "pre_tokenizer": pre_tokenizers.as_json(pre_tokenizer),
+        "pre_tokenizer": pre_tokenizers.splitting_by(pre_tokenizer.regexes),
         "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
         "model": {"type": "BPE", "ignore_merges": pre_tokenizer.ignore_merges, "vocab": ids, "merges": merges},
     }

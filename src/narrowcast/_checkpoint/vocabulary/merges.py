@@ -11,7 +11,7 @@ from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.vocabulary.records import TokenType, Vocabulary
 from narrowcast._errors import CheckpointError
 
-# SentencePiece's own limit. The time to find a token's pairs grows with the square of its length.
+# No real vocabulary nears this. The time to find a token's pairs grows with the square of its length.
 _LONGEST_TOKEN = 512
 _NEVER_MERGED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE)
 
@@ -23,7 +23,7 @@ def scores_from_merges(vocabulary: Vocabulary, merges: list[list[str]]) -> list[
         ranks.setdefault(left + right, len(ranks))
     known = set(vocabulary.tokens)
     for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=True):
-        if token_type == TokenType.NORMAL and token not in ranks and _pairs(token, known):
+        if token_type == TokenType.NORMAL and token not in ranks and pairs_that_make(token, known):
             warnings.warn(
                 f"no merge in tokenizer.json makes the token {shortened(token)!r}, but llama.cpp will make it",
                 stacklevel=1,
@@ -40,7 +40,7 @@ def merges_from_scores(vocabulary: Vocabulary) -> list[list[str]]:
         (score, pair)
         for token, token_type, score in zip(vocabulary.tokens, vocabulary.types, scores, strict=True)
         if token_type not in _NEVER_MERGED
-        for pair in _pairs(token, known)
+        for pair in pairs_that_make(token, known)
     ]
     # All of Llama's runs of spaces have one score, so the leftmost run grows until it can grow no more.
     # Ranks do the same if, among equal scores, the pair with the longest left half comes first.
@@ -62,7 +62,7 @@ def _usable_scores(vocabulary: Vocabulary) -> list[float]:
     return [-float(token_id) for token_id in range(len(vocabulary.tokens))]
 
 
-def _pairs(token: str, known: Container[str]) -> list[list[str]]:
+def pairs_that_make(token: str, known: Container[str]) -> list[list[str]]:
     if len(token) > _LONGEST_TOKEN:
         raise CheckpointError(f"the token {shortened(token)!r} is over the limit of {_LONGEST_TOKEN} characters")
     return [[token[:cut], token[cut:]] for cut in range(1, len(token)) if token[:cut] in known and token[cut:] in known]

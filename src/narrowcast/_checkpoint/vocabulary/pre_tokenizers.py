@@ -71,10 +71,10 @@ def recognised(tokenizer: Document) -> PreTokenizer:
     raise unsupported(tokenizer.file, f"the pre-tokenizer {shown} with ignore_merges {json.dumps(ignore_merges)}")
 
 
-def as_json(pre_tokenizer: PreTokenizer) -> dict[str, Any]:
+def splitting_by(regexes: tuple[str, ...]) -> dict[str, Any]:
+    """The `pre_tokenizer` of a tokenizer.json."""
     splits = [
-        {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-        for regex in pre_tokenizer.regexes
+        {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False} for regex in regexes
     ]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}

@@ -1,6 +1,7 @@
 """A vocabulary as GGUF holds it, and the keys under which it does."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -99,6 +100,16 @@ def token_ids(tokens: list[str], place: str) -> dict[str, int]:
             f"{place} gives the token {shortened(repeated)!r} two ids, {tokens.index(repeated)} and {ids[repeated]}"
         )
     return ids
+
+
+def check_unicode(metadata: Mapping[str, Value], place: str) -> None:
+    """JSON can spell half of a surrogate pair, and GGUF can hold any bytes. No tokenizer loads either."""
+    for key, value in metadata.items():
+        if key.startswith("tokenizer.") and isinstance(value, str | list):
+            try:
+                "".join(map(str, value)).encode()
+            except UnicodeEncodeError:
+                raise CheckpointError(f"{place} has text that is not valid Unicode, for {shortened(key)}") from None
 
 
 def unsupported(place: object, feature: str) -> CheckpointError:

@@ -6,12 +6,52 @@ from typing import Any
 import numpy as np
 
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.vocabulary.documents import Document, read_document
-from narrowcast._checkpoint.vocabulary.records import ADD_BOS, ADD_EOS, END_OF_TURN_ID, ROLE_IDS, Value, unsupported
+from narrowcast._checkpoint.vocabulary.documents import Document, is_present, read_document
+from narrowcast._checkpoint.vocabulary.records import (
+    ADD_BOS,
+    ADD_EOS,
+    END_OF_TURN_ID,
+    ROLE_IDS,
+    TokenType,
+    Value,
+    Vocabulary,
+    unsupported,
+)
 from narrowcast._errors import CheckpointError
 
+# Where a folder names no token for a role, as one with only a tokenizer.model or a tekken.json may not.
+_USUAL_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 
-def role_tokens(settings: Document) -> dict[str, str]:
+
+def assign_roles(
+    vocabulary: Vocabulary, ids: Mapping[str, int], tokenizer: Document, settings: Document, config: Mapping[str, Any]
+) -> dict[str, Value]:
+    """The keys for the roles. Like transformers, this makes a control token of each one that the folder names."""
+    size = len(vocabulary.tokens)
+    named_ids = {ROLE_IDS[role]: ids[text] for role, text in _named_tokens(settings).items() if text in ids}
+    for token_id in named_ids.values():
+        if vocabulary.types[token_id] in (TokenType.NORMAL, TokenType.USER_DEFINED):
+            vocabulary.types[token_id] = TokenType.CONTROL
+    role_ids = _usual_ids(vocabulary, ids) | _config_ids(config, size) | named_ids
+
+    processors = tokenizer.steps("post_processor", "processors")
+    if processors:
+        first, last = _ids_around_text(processors, size)
+        _take_roles(role_ids, first, last)
+        adds_bos, adds_eos = first is not None, last is not None
+    else:
+        stated = settings.get("add_bos_token", bool)
+        # A tokenizer.model or a tekken.json adds BOS unless the folder says otherwise.
+        by_default = not is_present(settings.file.with_name("tokenizer.json"))
+        adds_bos = by_default if stated is None else stated
+        adds_eos = bool(settings.get("add_eos_token", bool))
+    for role, is_added in (("bos", adds_bos), ("eos", adds_eos)):
+        if is_added and ROLE_IDS[role] not in role_ids:
+            raise settings.fault(f"{role}_token", "must name a token of the vocabulary, since every text gets one")
+    return {key: np.uint32(token_id) for key, token_id in role_ids.items()} | {ADD_BOS: adds_bos, ADD_EOS: adds_eos}
+
+
+def _named_tokens(settings: Document) -> dict[str, str]:
     """The text of the token in each role, from tokenizer_config.json or else the older special_tokens_map.json."""
     texts = {}
     for document in (read_document(settings.file.with_name("special_tokens_map.json")), settings):
@@ -24,32 +64,22 @@ def role_tokens(settings: Document) -> dict[str, str]:
     return texts
 
 
-def role_metadata(
-    named_ids: Mapping[str, int], tokenizer: Document, settings: Document, config: Mapping[str, Any], size: int
-) -> dict[str, Value]:
-    """`named_ids` has the id for each role that the tokenizer's files fill. config.json is asked about the others."""
-    ids = _config_ids(config, size) | {ROLE_IDS[role]: token_id for role, token_id in named_ids.items()}
+def _usual_ids(vocabulary: Vocabulary, ids: Mapping[str, int]) -> dict[str, int]:
+    found = {ROLE_IDS[role]: ids[text] for role, text in _USUAL_TOKENS.items() if text in ids}
+    # In Qwen and Gemma, "<s>" is only an HTML tag.
+    hidden = (TokenType.CONTROL, TokenType.UNKNOWN)
+    return {key: token_id for key, token_id in found.items() if vocabulary.types[token_id] in hidden}
+
+
+def _take_roles(role_ids: dict[str, int], first: int | None, last: int | None) -> None:
+    """llama.cpp can add only its BOS and EOS to a text, so the tokens that are to be added take those roles."""
     bos, eos = ROLE_IDS["bos"], ROLE_IDS["eos"]
-    processors = tokenizer.steps("post_processor", "processors")
-    if processors:
-        first, last = _ids_around_text(processors, size)
-        adds_bos, adds_eos = first is not None, last is not None
-        # llama.cpp can add only its BOS and EOS, so the tokens that are added take those roles.
-        if first is not None:
-            ids[bos] = first
-        if last is not None:
-            if ids.get(eos, last) != last:
-                ids[END_OF_TURN_ID] = ids[eos]
-            ids[eos] = last
-    else:
-        stated = settings.get("add_bos_token", bool)
-        # A folder with only a tokenizer.model adds BOS unless it says otherwise.
-        adds_bos = not tokenizer.fields if stated is None else stated
-        adds_eos = bool(settings.get("add_eos_token", bool))
-    for role, is_added in (("bos", adds_bos), ("eos", adds_eos)):
-        if is_added and ROLE_IDS[role] not in ids:
-            raise settings.fault(f"{role}_token", "must name a token of the vocabulary, since every text gets one")
-    return {key: np.uint32(token_id) for key, token_id in ids.items()} | {ADD_BOS: adds_bos, ADD_EOS: adds_eos}
+    if first is not None:
+        role_ids[bos] = first
+    if last is not None:
+        if role_ids.get(eos, last) != last:
+            role_ids[END_OF_TURN_ID] = role_ids[eos]
+        role_ids[eos] = last
 
 
 def _config_ids(config: Mapping[str, Any], size: int) -> dict[str, int]:

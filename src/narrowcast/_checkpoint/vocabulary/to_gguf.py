@@ -1,7 +1,7 @@
 """From the tokenizer of a Hugging Face folder to GGUF's `tokenizer.*` keys.
 
 tokenizer.json decides, since transformers reads that first. tokenizer.model supplies the scores if it has the same
-tokens, and everything if it is alone.
+tokens. Without a tokenizer.json, tekken.json or tokenizer.model stands in for it.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast._checkpoint.vocabulary import added_tokens, pre_tokenizers, records, roles, tokenizer_json
+from narrowcast._checkpoint.vocabulary import added_tokens, pre_tokenizers, records, roles, tekken, tokenizer_json
 from narrowcast._checkpoint.vocabulary.chat_templates import template_metadata
 from narrowcast._checkpoint.vocabulary.documents import Document, is_present, read_document
 from narrowcast._checkpoint.vocabulary.merges import scores_from_merges
@@ -19,38 +19,36 @@ from narrowcast._checkpoint.vocabulary.sentencepiece_model import read_model
 from narrowcast._errors import CheckpointError
 
 _MODEL_FILE = "tokenizer.model"
+_TEKKEN_FILE = "tekken.json"
 
 
 def tokenizer_metadata(folder: Path, config: Mapping[str, Any], vocabulary_size: int) -> dict[str, Value]:
     """`config` is the text model's config.json, and `vocabulary_size` is the number of rows of its embedding."""
     place = f"the tokenizer in {folder}"
     tokenizer = read_document(folder / "tokenizer.json")
+    if not is_present(tokenizer.file) and is_present(folder / _TEKKEN_FILE):
+        tokenizer = tekken.as_tokenizer_json(read_document(folder / _TEKKEN_FILE), vocabulary_size)
     settings = read_document(folder / "tokenizer_config.json")
     added = added_tokens.listed_tokens(tokenizer, settings)
-    if is_present(tokenizer.file):
+    if is_present(tokenizer.file):  # which may now be tekken.json
         vocabulary, metadata = _from_json(tokenizer, settings, added, vocabulary_size, place)
     else:
         vocabulary, metadata = _from_model(folder, settings, vocabulary_size)
     added_tokens.add_tokens(vocabulary, added, place)
 
     ids = records.token_ids(vocabulary.tokens, place)
-    named_ids = {role: ids[text] for role, text in roles.role_tokens(settings).items() if text in ids}
-    for token_id in named_ids.values():
-        # transformers makes a token special if it has a role, whether or not it is listed as added.
-        if vocabulary.types[token_id] in (TokenType.NORMAL, TokenType.USER_DEFINED):
-            vocabulary.types[token_id] = TokenType.CONTROL
+    metadata |= roles.assign_roles(vocabulary, ids, tokenizer, settings, config)
 
     if metadata[records.MODEL] == records.SENTENCEPIECE:
         _finish_sentencepiece(vocabulary, place)
         metadata[records.SCORES] = np.array(vocabulary.scores, np.float32)
     metadata[records.TOKENS] = vocabulary.tokens
     metadata[records.TOKEN_TYPES] = np.array(vocabulary.types, np.int32)
-    metadata |= roles.role_metadata(named_ids, tokenizer, settings, config, vocabulary_size)
     cleans_spaces = settings.get("clean_up_tokenization_spaces", bool)
     if cleans_spaces is not None:
         metadata[records.CLEAN_SPACES] = cleans_spaces
     metadata |= template_metadata(settings)
-    _check_encodable(metadata, place)
+    records.check_unicode(metadata, place)
     return metadata
 
 
@@ -74,10 +72,11 @@ def _from_json(
 def _from_model(folder: Path, settings: Document, size: int) -> tuple[Vocabulary, dict[str, Value]]:
     path = folder / _MODEL_FILE
     if not is_present(path):
-        for name in ("tekken.json", "vocab.json"):
-            if is_present(folder / name):
-                raise unsupported(folder, f"a {name} without a tokenizer.json")
-        raise CheckpointError(f"{folder} has no tokenizer.json or {_MODEL_FILE}, and a GGUF file needs the tokenizer")
+        if is_present(folder / "vocab.json"):
+            raise unsupported(folder, "a vocab.json without a tokenizer.json")
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json, {_MODEL_FILE} or {_TEKKEN_FILE}, and a GGUF file needs the tokenizer"
+        )
     model = read_model(path)
     if model.unsupported_feature:
         raise unsupported(path, model.unsupported_feature)
@@ -92,12 +91,14 @@ def _byte_level_keys(tokenizer: Document, settings: Document) -> dict[str, Value
     if _class_asks_for_space_prefix(settings, ("GPT2", "Qwen2")):
         raise unsupported(settings.file, "add_prefix_space for a byte-level tokenizer")
     name = pre_tokenizers.recognised(tokenizer).names[0]
-    merges = map(" ".join, tokenizer_json.merge_pairs(tokenizer))
+    tekken_file = tokenizer.file.with_name(_TEKKEN_FILE)
+    # Some of Mistral's folders have Llama 3's regex in tokenizer.json by mistake, and the right one in tekken.json.
+    if name == "llama-bpe" and is_present(tekken_file):
+        name = pre_tokenizers.recognised(tekken.splitting(read_document(tekken_file))).names[0]
     metadata: dict[str, Value] = {
         records.MODEL: records.BYTE_LEVEL,
         records.PRE_TOKENIZER: name,
-        # GGUF cannot spell a merge of tokens that hold a space. None ever applies: by then each space is a "Ġ".
-        records.MERGES: [merge for merge in merges if merge.count(" ") == 1],
+        records.MERGES: tokenizer_json.merge_lines(tokenizer),
         records.ADD_SPACE_PREFIX: False,
     }
     if tokenizer_json.composes_accents(tokenizer):
@@ -149,13 +150,3 @@ def _finish_sentencepiece(vocabulary: Vocabulary, place: str) -> None:
         # Gemma has a plain tab in place of <0x09>. With neither, llama.cpp would abort on meeting the byte.
         elif byte >= 0x80 or chr(byte) not in ids:
             raise unsupported(place, f"no byte fallback for {token}")
-
-
-def _check_encodable(metadata: Mapping[str, Value], place: str) -> None:
-    """JSON can spell half of a surrogate pair, and UTF-8 cannot."""
-    for key, value in metadata.items():
-        if isinstance(value, str | list):
-            try:
-                "".join(value).encode()
-            except UnicodeEncodeError:
-                raise CheckpointError(f"{place} has text that is not valid Unicode, for {key}") from None

@@ -1,7 +1,7 @@
 """Reading the BPE model of a tokenizer.json, and the steps around it."""
 
 import json
-from itertools import chain
+from itertools import chain, repeat
 
 from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.vocabulary.documents import Document
@@ -46,6 +46,21 @@ def base_vocabulary(tokenizer: Document, size: int) -> Vocabulary:
         vocabulary.tokens[token_id] = token
         vocabulary.types[token_id] = normal
     return vocabulary
+
+
+def merge_lines(tokenizer: Document) -> list[str]:
+    """A byte-level model's merges, as GGUF spells them: "left right"."""
+    model = tokenizer.child("model")
+    lines = model.require("merges", list)
+    if set(map(type, lines)) != {str} or set(map(str.count, lines, repeat(" "))) != {1}:
+        # GGUF cannot spell a merge of tokens that hold a space. None ever applies: by then each space is a "Ġ".
+        lines = [line for line in map(" ".join, merge_pairs(tokenizer)) if line.count(" ") == 1]
+    ids = model.require("vocab", dict)
+    for line in lines:
+        # llama.cpp would take such a merge, and then lose text.
+        if line.replace(" ", "") not in ids:
+            raise model.fault("merges", f"has {shortened(line)!r}, which makes a token that is not in model.vocab")
+    return lines
 
 
 def merge_pairs(tokenizer: Document) -> list[list[str]]:
