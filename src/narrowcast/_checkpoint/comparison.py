@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from narrowcast._api.elements import cast
 from narrowcast._checkpoint.containers.reading import Array
 from narrowcast._checkpoint.disk.user_input import PathLike, checked_path
-from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
+from narrowcast._checkpoint.gguf.reading import hugging_face_tensors, read_any_checkpoint
+from narrowcast._checkpoint.sources.gguf_files import GgufSource
 from narrowcast._checkpoint.sources.opening import by_prefix, open_model
 from narrowcast._checkpoint.tensors.difference import Difference, difference, overall_error, total_difference
 from narrowcast._checkpoint.tensors.parallel import for_each_window
@@ -30,6 +31,14 @@ class Side:
     name: str
     """Its model id, or the base name of its path."""
     tensors: dict[str, Tensor]
+    gguf: GgufSource | None = None
+
+    def in_terms_of(self, other: "Side") -> "Side":
+        """Beside the model that it came from, a GGUF file's tensors take that model's names and order of rows."""
+        if not self.gguf or other.gguf or self.tensors.keys() & other.tensors.keys():
+            return self
+        renamed, rest = hugging_face_tensors(self.gguf, self.tensors, other.tensors)
+        return replace(self, tensors=renamed | rest)
 
     def main_encoding(self, names: Iterable[str]) -> str:
         """The scheme or format that holds most of the values in these tensors."""
@@ -42,22 +51,27 @@ class Side:
 def compare(a: PathLike, b: PathLike) -> dict[str, Any]:
     """Return what `narrowcast compare --json` prints: the error of `b` against `a`, in all and for each tensor.
 
-    Each is a .safetensors file, a model or pipeline folder, or a Hugging Face model id. Tensors are matched by their
-    original names, which in a pipeline are `component/name`.
+    Each is a .safetensors or .gguf file, a model or pipeline folder, or a Hugging Face model id. Tensors are matched by
+    their original names, which in a pipeline are `component/name`.
     """
     checked_path("a", a)
     checked_path("b", b)
-    return measure(read_side(a), read_side(b))
+    return measure(*read_sides(a, b))
 
 
-def read_side(src: PathLike) -> Side:
+def read_sides(a: PathLike, b: PathLike) -> tuple[Side, Side]:
+    first, second = _read_side(a), _read_side(b)
+    return first.in_terms_of(second), second.in_terms_of(first)
+
+
+def _read_side(src: PathLike) -> Side:
     model = open_model(src, weights_only=True)
     tensors = {
         prefix + name: tensor
         for prefix, source in by_prefix(model).items()
-        for name, tensor in read_checkpoint(source).tensors.items()
+        for name, tensor in read_any_checkpoint(source).tensors.items()
     }
-    return Side(src, model.origin.name, tensors)
+    return Side(src, model.origin.name, tensors, model if isinstance(model, GgufSource) else None)
 
 
 def measure(a: Side, b: Side) -> dict[str, Any]:
@@ -78,7 +92,10 @@ def measure(a: Side, b: Side) -> dict[str, Any]:
         for name, (before, after) in pairs.items():
             piece = after.pieces[0]
             # With swapped axes a window is a strip of the other tensor's columns, so the fewer the better.
-            values = MOST_VALUES if before.transposed != after.transposed else None
+            is_strip = (
+                before.transposed != after.transposed or before.pieces[0].lies_transposed or piece.lies_transposed
+            )
+            values = MOST_VALUES if is_strip else None
             for area in areas(after.grid, piece.grid.rows):
                 for window in windows(area, piece.sides, values):
                     yield name, window

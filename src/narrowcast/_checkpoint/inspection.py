@@ -3,7 +3,7 @@
 from typing import Any
 
 from narrowcast._checkpoint.disk.user_input import PathLike
-from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
+from narrowcast._checkpoint.gguf.reading import read_any_checkpoint
 from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.sources.opening import by_prefix, open_model
 from narrowcast._checkpoint.sources.source import Source
@@ -43,7 +43,7 @@ def inspect(
 def _add_source(summary: dict[str, Any], prefix: str, source: Source) -> str | None:
     """Count one model into the summary, and return the name of its layout."""
     try:
-        checkpoint = read_checkpoint(source)
+        checkpoint = read_any_checkpoint(source)
         tensors, layout = checkpoint.tensors, checkpoint.layout
     except CheckpointError as fault:
         summary["faults"].append(str(fault))

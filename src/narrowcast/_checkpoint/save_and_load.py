@@ -1,7 +1,6 @@
 """Saving and loading a dict of arrays and Quantized as one file."""
 
 import ctypes
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -19,14 +18,15 @@ from narrowcast._checkpoint.containers.reading import Array, read_header, read_w
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER, container_by_suffix
 from narrowcast._checkpoint.containers.writing import writing
 from narrowcast._checkpoint.disk.user_input import PathLike, checked_path, shortened
+from narrowcast._checkpoint.gguf.reading import check_decodable, read_any_checkpoint
 from narrowcast._checkpoint.layouts import native
-from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
-from narrowcast._checkpoint.sources.source import Source, open_file
+from narrowcast._checkpoint.sources.opening import open_lone_file
+from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage, plain
-from narrowcast._checkpoint.tensors.windows import Window
+from narrowcast._checkpoint.tensors.whole_arrays import whole_parts, whole_values
 from narrowcast._spec.dtypes import DTYPE_TAG, PAIRED_FLOAT4, dtype_name
 from narrowcast._spec.formats import E2M1, FORMATS, is_narrow
-from narrowcast._spec.parts import Part, packed_shape, parts_of
+from narrowcast._spec.parts import packed_shape
 
 HandOver: TypeAlias = Callable[[Array], Any]
 """Turns a NumPy array into one of the caller's library."""
@@ -50,6 +50,8 @@ def save_file(tensors: Mapping[str, Any], path: PathLike, *, metadata: Mapping[s
     if path.exists() and not path.is_file():
         raise ValueError(f"path must name a file, and {path} is a device, a pipe or a socket")
     container = container_by_suffix(path.name) or DEFAULT_CONTAINER
+    if not container.holds_layouts:
+        raise ValueError(f"save_file writes no {container.name} files, which need a model's metadata: use convert")
     stored = []
     for name, value in tensors.items():
         try:
@@ -101,7 +103,7 @@ def _on_host(value: Any) -> tuple[Array, str]:
 
 
 def load_file(path: PathLike, *, library: str = "numpy", device: Any = None) -> dict[str, Any]:
-    """Read a safetensors file into arrays, with a Quantized for each scaled tensor.
+    """Read a safetensors or GGUF file into arrays, with a Quantized for each scaled tensor.
 
     `library` is "numpy", "torch", "cupy" or "jax", and `device` is one of its devices.
     """
@@ -110,8 +112,9 @@ def load_file(path: PathLike, *, library: str = "numpy", device: Any = None) -> 
     header = read_header(str(path))
     # What `save_file` wrote comes back as it went in, even if its names or metadata look like another layout's.
     is_ours = native.METADATA_KEY in header.metadata
-    source = Source(path, {path.name: header}, None, {}) if is_ours else open_file(path)
-    tensors = native.Native().read(source) if is_ours else read_checkpoint(source).tensors.values()
+    source = Source(path, {path.name: header}, None, {}) if is_ours else open_lone_file(header)
+    tensors = list(native.Native().read(source) if is_ours else read_any_checkpoint(source).tensors.values())
+    check_decodable(tensors)
     pieces = {}
     for tensor in tensors:
         for piece in tensor.pieces:
@@ -123,7 +126,7 @@ def load_file(path: PathLike, *, library: str = "numpy", device: Any = None) -> 
     # One at a time, so that the host never holds all that is on its way to a GPU.
     for name, piece in pieces.items():
         try:
-            loaded[name] = _load_quantized(piece, hand_over) if piece.scheme else _load_array(piece, library, hand_over)
+            loaded[name] = _load_scaled(piece, hand_over) if piece.scheme else _load_array(piece, library, hand_over)
         except TypeError as error:
             raise TypeError(f"tensor {shortened(name)!r}: {error}; library='numpy' takes every dtype") from None
     return loaded
@@ -143,46 +146,12 @@ def _load_array(storage: Storage, library: str, hand_over: HandOver) -> Any:
     return hand_over(data.view(tagged_dtype(format.name)).reshape(shape))
 
 
-def _load_quantized(storage: Storage, hand_over: HandOver) -> Quantized:
-    scheme, shape = storage.scheme, storage.shape
-    assert scheme
-    if storage.has_foreign_parts or _has_other_sizes(storage):
-        raise storage.data.fault("has zero points or a scale for each expert, unlike a Quantized: use nc.convert")
-    arrays = {part.name: _load_part(storage, part, part.shape(scheme, shape)) for part in parts_of(scheme)}
-    if scheme.two_level and storage.divides:
-        arrays["tensor_scale"] = np.asarray(np.float32(1) / arrays["tensor_scale"])
-    check_parts(scheme, shape, part_types(arrays))
+def _load_scaled(storage: Storage, hand_over: HandOver) -> Any:
+    if storage.is_only_decoded:
+        return hand_over(whole_values(storage))
+    assert storage.scheme
+    arrays = whole_parts(storage)
+    check_parts(storage.scheme, storage.shape, part_types(arrays))
     arrays = {name: hand_over(array) for name, array in arrays.items()}
     introduce(type(arrays["data"]))
-    return unchecked_quantized(scheme, shape, arrays)
-
-
-def _has_other_sizes(storage: Storage) -> bool:
-    """Whether a part has another number of values than in a Quantized, as a tensor scale for each expert has."""
-    assert storage.scheme
-    for part in parts_of(storage.scheme):
-        may_be_padded = part.per == "value" or (part.per == "block" and storage.swizzled)
-        size = math.prod(part.shape(storage.scheme, storage.shape))
-        if not may_be_padded and storage.parts[part.name].size != size:
-            return True
-    return False
-
-
-def _load_part(storage: Storage, part: Part, shape: tuple[int, ...]) -> Array:
-    if part.per == "value":
-        return _load_codes(storage, part, shape)
-    if part.per == "array" or storage.swizzled:
-        first_matrix = Window(0, range(storage.grid.rows), range(storage.grid.columns))
-        array = storage.read_part(part, first_matrix)
-    else:
-        array = read_whole(storage.parts[part.name])
-    return array.view(tagged_dtype(part.dtype)).reshape(shape)
-
-
-def _load_codes(storage: Storage, part: Part, shape: tuple[int, ...]) -> Array:
-    if 0 in shape:
-        return np.empty(shape, np.uint8)
-    # The matrices of a stack follow each other, so one window that runs on through them all reads them at once.
-    matrices, rows, columns = storage.grid
-    codes = storage.read_part(part, Window(0, range(matrices * rows), range(columns)))
-    return codes.reshape(shape)
+    return unchecked_quantized(storage.scheme, storage.shape, arrays)

@@ -21,7 +21,7 @@ _CAVEAT = "Weight error does not rank layers: it does not say how much each one 
 def compare(a: str, b: str, json: bool, plot: Path | None) -> None:
     """Decode two checkpoints and measure the error between them.
 
-    A is the reference. Each is a .safetensors file, a model or pipeline folder, or a Hugging Face model id.
+    A is the reference. Each is a .safetensors or .gguf file, a model or pipeline folder, or a Hugging Face model id.
     """
     from narrowcast._checkpoint import comparison
 
@@ -29,7 +29,7 @@ def compare(a: str, b: str, json: bool, plot: Path | None) -> None:
         raise BackendError("--plot needs Matplotlib: pip install 'narrowcast[plot]'")
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"--plot must name a .png, .svg or .pdf file in a folder that exists, not {plot}")
-    first, second = comparison.read_side(a), comparison.read_side(b)
+    first, second = comparison.read_sides(a, b)
     result = comparison.measure(first, second)
     if json:
         print_json(result)

@@ -27,8 +27,7 @@ class _OptionWithNames(click.Option):
         record = super().get_help_record(ctx)
         assert record
         usage, text = record
-        runtimes = [name for name, runtime in RUNTIMES.items() if not runtime.no_writer]
-        return usage, text.format(runtimes=", ".join(runtimes), layouts=", ".join(WRITABLE))
+        return usage, text.format(runtimes=", ".join(RUNTIMES), layouts=", ".join(WRITABLE))
 
 
 @click.command()
@@ -39,7 +38,7 @@ class _OptionWithNames(click.Option):
     metavar="TARGET",
     required=True,
     help="A scheme (nvfp4, mxfp4, fp8_block, ...) or a format with no scales (bf16, e4m3, ...). "
-    "`narrowcast formats` lists them.",
+    "`narrowcast formats` lists them. A .gguf file also takes llama.cpp's mixes (q4_k_m, q5_k_m, ...).",
 )
 @click.option(
     "--for",
@@ -61,7 +60,7 @@ class _OptionWithNames(click.Option):
     help="One of {layouts}. Default: the first that can hold the scheme.",
 )
 @click.option(
-    "--rule", metavar="R", help="How scales are chosen: best (the default), amax, floor, ceil, even or rceil."
+    "--rule", metavar="R", help="How scales are chosen: best (the default), fit, amax, floor, ceil, even or rceil."
 )
 @click.option("--block", metavar="ROWSxCOLUMNS", help="Another block size for the scheme, such as 1x64.")
 @click.option(
@@ -93,8 +92,8 @@ def convert(
 ) -> None:
     """Convert a checkpoint to another format, scheme or layout.
 
-    SRC is a .safetensors file, a model folder, a diffusers pipeline or a Hugging Face model id. DST is a folder, or a
-    .safetensors file if SRC is one.
+    SRC is a .safetensors or .gguf file, a model folder, a diffusers pipeline or a Hugging Face model id. DST is a
+    folder, a .gguf file, or a .safetensors file if SRC is a file.
     """
     from narrowcast._checkpoint.convert import conversion
 

@@ -17,7 +17,7 @@ from narrowcast._cli.output import complain, counted, group_by_glob, print_json,
 def inspect(src: str, revision: str | None, subfolder: str | None, variant: str | None, json: bool) -> None:
     """Show a checkpoint's layout, formats, sizes and faults.
 
-    SRC is a .safetensors file, a model or pipeline folder, or a Hugging Face model id.
+    SRC is a .safetensors or .gguf file, a model or pipeline folder, or a Hugging Face model id.
     """
     from narrowcast._checkpoint import inspection
 

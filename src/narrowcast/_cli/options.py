@@ -11,7 +11,7 @@ def source_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = (
         click.option("--revision", metavar="REV", help="A branch, tag or commit of a model on the Hub."),
         click.option("--subfolder", metavar="DIR", help="Read the model in this folder of SRC."),
-        click.option("--variant", metavar="NAME", help="Read this variant of the weights, such as fp16."),
+        click.option("--variant", metavar="NAME", help="Read this variant of the weights, such as fp16 or Q4_K_M."),
     )
     for option in reversed(options):
         command = option(command)

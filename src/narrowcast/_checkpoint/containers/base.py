@@ -99,6 +99,8 @@ class Container(ABC):
     """The dtypes that it holds, each with the container's own name for it."""
     default_metadata: ClassVar[Mapping[str, str]] = {}
     """What loaders expect in the metadata of a converted file."""
+    holds_layouts: ClassVar[bool] = True
+    """Whether its files can have any of the layouts. If not, it has scaled types of its own."""
 
     @abstractmethod
     def recognises(self, start: bytes, file_size: int) -> bool:
@@ -109,7 +111,7 @@ class Container(ABC):
         """Raises CheckpointError unless every entry lies inside the file, in bytes of its own. `file` is at byte 0."""
 
     @abstractmethod
-    def lay_out(self, entries: Sequence[Entry], metadata: Mapping[str, str]) -> NewFile:
+    def lay_out(self, entries: Sequence[Entry], metadata: Mapping[str, Any]) -> NewFile:
         """Raises CheckpointError for a file that `read_header` would refuse."""
 
     def holds(self, dtype: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from narrowcast._checkpoint.containers.table import container_names
+from narrowcast._checkpoint.containers.table import CONTAINERS
 
 
 class _FileType(NamedTuple):
@@ -31,7 +31,6 @@ _TORCH_PICKLE = rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
 
 # The first match wins, so any zip archive and any pickle come last.
 _FILE_TYPES = (
-    _FileType("a GGUF file", _USE_ORIGINAL, rb"GGUF", (".gguf",)),
     _FileType("a GGML file", _USE_ORIGINAL, rb"lmgg|fmgg|tjgg"),
     _FileType("a NumPy .npy file", f"load it with numpy.load, and {_SAVE_ARRAYS}", rb"\x93NUMPY"),
     _FileType("a NumPy .npz archive", f"load it with numpy.load, and {_SAVE_ARRAYS}", _NPZ, (".npz",)),
@@ -58,5 +57,6 @@ def unreadable_message(path: str, start: bytes | None = None) -> str | None:
         else:
             matches = path.lower().endswith(file_type.suffixes)
         if matches:
-            return f"{path} is {file_type.name}, and only {container_names()} is read: {file_type.next_step}"
+            readable = " or ".join(container.name for container in reversed(CONTAINERS))
+            return f"{path} is {file_type.name}, and only {readable} is read: {file_type.next_step}"
     return None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Writer:
     """
 
     def __init__(
-        self, file: FileIO, container: Container, entries: Sequence[Entry], metadata: Mapping[str, str]
+        self, file: FileIO, container: Container, entries: Sequence[Entry], metadata: Mapping[str, Any]
     ) -> None:
         container.check_holds(entries)
         header, self._offsets, size = container.lay_out(entries, metadata)
@@ -117,7 +118,7 @@ class Writer:
 
 @contextmanager
 def writing(
-    path: Path, container: Container, entries: Sequence[Entry], metadata: Mapping[str, str], *, durable: bool = True
+    path: Path, container: Container, entries: Sequence[Entry], metadata: Mapping[str, Any], *, durable: bool = True
 ) -> Iterator[Writer]:
     """A Writer whose file takes the name `path`, and any old file's mode, only if the block ends without an error.
 

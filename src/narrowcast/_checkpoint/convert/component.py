@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from narrowcast._checkpoint.gguf.reading import GGUF_LAYOUT, read_any_checkpoint
 from narrowcast._checkpoint.layouts.activations import Activations
-from narrowcast._checkpoint.layouts.checkpoint import read_checkpoint
 from narrowcast._checkpoint.models.fusion import Fusion
 from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.models.unquantized import UnquantizedLayers
@@ -21,13 +21,19 @@ class Component:
         self.prefix = prefix
         """What goes before the names of its tensors and files: `unet/` in a pipeline, else nothing."""
         self.source = source
-        self.checkpoint = read_checkpoint(source)
+        self.checkpoint = read_any_checkpoint(source)
         self.tensors = list(self.checkpoint.tensors.values())
         self.model = Model(source, self.checkpoint.tensors)
         self.fusion = Fusion(self.model)
         self.unquantized_layers = UnquantizedLayers(self.model)
+        self.aliases: dict[str, tuple[str, ...]] = {}
+        """The names that a tensor has in the output, where globs match those too. Fill it in before any matching."""
         self._matches: dict[str, set[str]] = {}
         self._samples: dict[tuple[str, ...], list[Tensor]] = {}
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.checkpoint.layout is GGUF_LAYOUT
 
     @cached_property
     def is_auxiliary(self) -> bool:
@@ -41,9 +47,12 @@ class Component:
             self._matches[glob] = {
                 name
                 for name in self.checkpoint.tensors
-                if any(spelled == glob or fnmatchcase(spelled, glob) for spelled in {name, self.prefix + name})
+                if any(spelled == glob or fnmatchcase(spelled, glob) for spelled in self._spellings(name))
             }
         return self._matches[glob]
+
+    def _spellings(self, name: str) -> set[str]:
+        return {name, self.prefix + name, *self.aliases.get(name, ())}
 
     @cached_property
     def source_activations(self) -> dict[str, Activations]:

@@ -8,7 +8,9 @@ from concurrent.futures import Executor, as_completed
 from pathlib import Path
 from typing import Any
 
+from narrowcast._checkpoint.containers.gguf import GGUF
 from narrowcast._checkpoint.containers.table import container_by_suffix
+from narrowcast._checkpoint.convert.gguf_job import plan_gguf_job
 from narrowcast._checkpoint.convert.job import Job, plan_job
 from narrowcast._checkpoint.convert.report import WriteResult, make_report
 from narrowcast._checkpoint.convert.request import parse_request
@@ -16,7 +18,7 @@ from narrowcast._checkpoint.convert.shard import Task, TaskResult
 from narrowcast._checkpoint.destination.checks import check_apart, destination_path
 from narrowcast._checkpoint.destination.staging import Staging
 from narrowcast._checkpoint.disk.stamps import check_unchanged
-from narrowcast._checkpoint.disk.user_input import PathLike
+from narrowcast._checkpoint.disk.user_input import PathLike, checked_path
 from narrowcast._checkpoint.sources.opening import open_model
 from narrowcast._checkpoint.sources.side_files import CARD_FILE
 from narrowcast._checkpoint.tensors.difference import Difference
@@ -50,9 +52,9 @@ def convert(
 ) -> dict[str, Any]:
     """Convert a checkpoint to a format or a scheme, and return the report that `narrowcast convert --json` prints.
 
-    `src` is a .safetensors file, a model folder, a diffusers pipeline or a Hugging Face model id. `dst` is a folder, or
-    a .safetensors file if `src` is one, and changes only when the output is complete. A rerun after a failure reuses
-    the shards that were finished.
+    `src` is a .safetensors or .gguf file, a model folder, a diffusers pipeline or a Hugging Face model id. `dst` is a
+    folder, a .gguf file, or a .safetensors file if `src` is a file. It changes only when the output is complete. A
+    rerun after a failure reuses the shards that were finished.
 
     `runtime` picks the layout, the activations and the layers to quantize, and refuses what it would not load.
 
@@ -72,6 +74,7 @@ def convert(
         overrides=overrides,
         runtime=runtime,
         activations=activations,
+        to_gguf=container_by_suffix(checked_path("dst", dst).name) is GGUF,
     )
     threads = None if threads is None else checked_integer("threads", threads, 1, 4096)
     if executor is not None and not isinstance(executor, Executor):
@@ -82,9 +85,9 @@ def convert(
     source = open_model(src, revision=revision, subfolder=subfolder, variant=variant)
     started = time.perf_counter()
     file_container = container_by_suffix(destination.name)
-    if file_container and not source.path.is_file():
+    if file_container and file_container.holds_layouts and not source.path.is_file():
         raise CheckpointError(f"{dst} names a file, but the source is a whole model: give a folder")
-    job = plan_job(source, request, file_container)
+    job = plan_gguf_job(source, request) if request.mixes else plan_job(source, request, file_container)
     stamps = job.stamps()
     check_apart([source.path, *(Path(file.path) for file in stamps)], destination)
     staging = Staging(destination, job.written_files, overwrite)
@@ -171,8 +174,11 @@ def _assemble(job: Job, output_paths: dict[Path, Path], output: Path) -> None:
     for name, document in job.documents.items():
         # Piece by piece, because an index can have half a million lines.
         with with_folder(output / name).open("w", encoding="utf-8", newline="\n") as file:
-            json.dump(document, file, indent=2)
-            file.write("\n")
+            if isinstance(document, str):
+                file.write(document)
+            else:
+                json.dump(document, file, indent=2)
+                file.write("\n")
     if not job.is_lone_file:
         (output / CARD_FILE).write_bytes(job.card())
     for shard, output_path in output_paths.items():

@@ -2,28 +2,33 @@
 
 import shlex
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Container
+from narrowcast._checkpoint.containers.gguf_values import Encoded
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER
 from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unloadable
 from narrowcast._checkpoint.convert.assignment import Assignment, assign
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.encodings import Encoding, encoding_name, name_and_block
 from narrowcast._checkpoint.convert.model_card import CardFacts, model_card, provenance
+from narrowcast._checkpoint.convert.notes import warnings_into
 from narrowcast._checkpoint.convert.plan import FilePlan, make_plan
 from narrowcast._checkpoint.convert.request import Request, override_name
 from narrowcast._checkpoint.convert.tensor_selection import is_wide_format
 from narrowcast._checkpoint.convert.trials import best_recipe, working_options
 from narrowcast._checkpoint.disk.stamps import Stamp, stamp
+from narrowcast._checkpoint.gguf.reading import as_hugging_face, check_decodable
 from narrowcast._checkpoint.models.model import ModelKind
 from narrowcast._checkpoint.runtimes.records import Verdict
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
+from narrowcast._checkpoint.sources.gguf_files import GgufSource
 from narrowcast._checkpoint.sources.opening import by_prefix
 from narrowcast._checkpoint.sources.side_files import CARD_FILE, PROVENANCE_FILE
 from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.vocabulary.from_gguf import tokenizer_files
 from narrowcast._errors import CheckpointError
 
 _CARD_PLACEHOLDER = "THIS_MODEL"
@@ -41,11 +46,19 @@ class Job:
     copied_files: list[str]
     left_out_files: list[str]
     is_lone_file: bool
+    notes: list[str] = field(default_factory=list)
+    """Warnings that came up while the source was read."""
+    tokenizer_files: dict[str, Any] = field(default_factory=dict)
+    """Those that are made from a GGUF source's metadata."""
 
     @property
     def encoding(self) -> Encoding:
         """What `--to` turned out to mean."""
         return next(plan for plan in self.plans if plan.assignment.converted).assignment.recipe.encoding
+
+    @property
+    def target(self) -> str:
+        return encoding_name(self.encoding)
 
     @property
     def layout(self) -> str | None:
@@ -70,8 +83,9 @@ class Job:
 
     @property
     def documents(self) -> dict[str, Any]:
-        """The JSON files to write, by their paths within DST."""
+        """The files to write, by their paths within DST. Each is JSON, unless it is a str."""
         documents = {name: document for plan in self.plans for name, document in plan.documents.items()}
+        documents |= self.tokenizer_files
         if not self.is_lone_file:
             documents[PROVENANCE_FILE] = provenance(self.source.origin, self._options())
         return documents
@@ -139,7 +153,11 @@ class Job:
 def plan_job(source: Source | Pipeline, request: Request, file_container: Container | None) -> Job:
     """`file_container` is that of a DST that is one file, and None for a folder."""
     to_file = file_container is not None
+    if isinstance(source, GgufSource) and not to_file:
+        source = as_hugging_face(source)
     components = [Component(prefix, model) for prefix, model in by_prefix(source).items()]
+    if isinstance(source, GgufSource):
+        check_decodable(components[0].tensors)
     is_adapter = any(component.model.kind == ModelKind.ADAPTER for component in components)
     if is_adapter and request.schemes(request.encodings[0]):
         raise CheckpointError(
@@ -164,7 +182,20 @@ def plan_job(source: Source | Pipeline, request: Request, file_container: Contai
         make_plan(component, assignment, container)
         for component, assignment in zip(components, assignments, strict=True)
     ]
-    return Job(source, request, plans, verdicts, copied, left_out, to_file)
+    notes: list[str] = []
+    tokenizer = _tokenizer_files(source, notes) if isinstance(source, GgufSource) and not to_file else {}
+    return Job(source, request, plans, verdicts, copied, left_out, to_file, notes, tokenizer)
+
+
+def _tokenizer_files(source: GgufSource, notes: list[str]) -> dict[str, Any]:
+    """The weights are of use without them, since the original model's can be copied in."""
+    values = {key: value for key, value in source.values.items() if not isinstance(value, Encoded)}
+    try:
+        with warnings_into(notes):
+            return tokenizer_files(values)
+    except CheckpointError as fault:
+        notes.append(f"the output has no tokenizer, so copy in the original model's: {fault}")
+        return {}
 
 
 def _why_nothing(request: Request, assignments: list[Assignment]) -> str:

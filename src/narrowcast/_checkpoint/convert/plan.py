@@ -45,12 +45,16 @@ def make_plan(component: Component, assignment: Assignment, container: Container
         quantization = _quantization(assignment, layout)
         scales = carried_scales(component.checkpoint, layout, outcome.groups, has_attention=bool(outcome.attention))
         transfers = [*transfers, *scales]
-    shards = _shards(component, container, transfers, layout, quantization if outcome.is_lone_file else None)
+    embedded = quantization if outcome.is_lone_file else None
+    shards = _shards(component, container, transfers, layout, embedded, outcome.is_lone_file)
     new_format = None if outcome.is_lone_file else _new_format(assignment, layout)
     documents = {}
     if not outcome.is_lone_file:
         if source.config is not None or quantization:
-            documents[source.config_name] = _config(source.config or {}, new_format, quantization, outcome.model.kind)
+            fields = layout.config_fields(quantization) if layout and quantization else {}
+            documents[source.config_name] = _config(source.config or {}, new_format, outcome.model.kind) | fields
+        if layout and quantization:
+            documents |= layout.side_documents(quantization)
         if source.index_name or len(shards) > 1:
             index_name = source.output_name(source.index_name) if source.index_name else _stem(component) + INDEX_SUFFIX
             documents[index_name] = _index(shards, component.prefix)
@@ -59,7 +63,7 @@ def make_plan(component: Component, assignment: Assignment, container: Container
 
 
 def _quantization(assignment: Assignment, layout: WritableLayout) -> dict[str, Any]:
-    quantization = {"quant_method": layout.quant_method, **layout.config(assignment.outcome)}
+    quantization = layout.description(assignment.outcome)
     if sets_dequantize(assignment):
         quantization["dequantize"] = True
     return quantization
@@ -87,20 +91,26 @@ def _shards(
     transfers: list[Transfer],
     layout: WritableLayout | None,
     embedded: dict[str, Any] | None,
+    is_one_file: bool,
 ) -> list[Shard]:
     """One for each source shard that holds any tensor's data. Scales follow their weight.
 
     `embedded` is the quantization_config of a lone file, which goes into its metadata.
     """
     source, by_path = component.source, defaultdict(list)
+    homes: dict[str, str] = {}
     for transfer in transfers:
-        by_path[transfer.source.pieces[0].data.path].append(transfer)
+        path = str(source.path) if is_one_file else transfer.source.pieces[0].data.path
+        # Experts that are stacked into one entry all go to the shard of the first.
+        by_path[homes.setdefault(transfer.output.pieces[0].data.name, path)].append(transfer)
     headers = {name: header for name, header in source.shards.items() if header.path in by_path}
     shards = []
     for number, (name, header) in enumerate(headers.items(), 1):
         name = source.output_name(name)
         if source.path.is_file():
-            name = _stem(component) + container.suffix
+            # A split GGUF model is named by one of its files.
+            numbers = f"-{number:05}-of-{len(headers):05}" if len(headers) > 1 else ""
+            name = _stem(component) + numbers + container.suffix
         elif len(headers) < len(source.shards) and all(map(SHARD_NUMBERS.search, headers)):
             # Some shards held only scales, and are gone, so the rest are numbered again.
             name = SHARD_NUMBERS.sub(f"-{number:05}-of-{len(headers):05}", name)
@@ -131,9 +141,7 @@ def _new_format(assignment: Assignment, layout: WritableLayout | None) -> Format
     return None
 
 
-def _config(
-    config: dict[str, Any], format: Format | None, quantization: dict[str, Any] | None, kind: ModelKind
-) -> dict[str, Any]:
+def _config(config: dict[str, Any], format: Format | None, kind: ModelKind) -> dict[str, Any]:
     config = copy.deepcopy(config)
     remove_markers(config)
     if format:
@@ -143,7 +151,7 @@ def _config(
             named.append((config, "dtype"))
         for section, key in named:
             section[key] = format.name
-    return {**config, QUANTIZATION_KEYS[0]: quantization} if quantization else config
+    return config
 
 
 def _index(shards: list[Shard], prefix: str) -> dict[str, Any]:

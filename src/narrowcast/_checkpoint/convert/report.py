@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from narrowcast._checkpoint.convert.encodings import encoding_name
 from narrowcast._checkpoint.convert.job import Job
 from narrowcast._checkpoint.convert.warnings import cast_warnings, plan_warnings
 from narrowcast._checkpoint.tensors.difference import Difference, overall_error
@@ -49,7 +48,7 @@ def make_report(job: Job, destination: Path, result: WriteResult | None, seconds
     return {
         "source": str(job.source.path),
         "destination": str(destination),
-        "target": encoding_name(job.encoding),
+        "target": job.target,
         "layout": job.layout,
         "rule": _rule(job),
         "runtime": runtime and runtime.name,
@@ -72,7 +71,7 @@ def make_report(job: Job, destination: Path, result: WriteResult | None, seconds
             plan.component.prefix + name for plan in job.plans for name in plan.assignment.moved_together
         ],
         "left_out_files": job.left_out_files,
-        "warnings": [*plan_warnings(job), *_cast_warnings(job, differences)],
+        "warnings": [*job.notes, *plan_warnings(job), *_cast_warnings(job, differences)],
         "runtimes": {
             name: {"loads": verdict.loads, "reason": verdict.reason} for name, verdict in job.verdicts.items()
         },

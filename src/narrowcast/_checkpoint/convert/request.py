@@ -15,7 +15,15 @@ from narrowcast._checkpoint.convert.encodings import (
     parse_encoding,
     with_block,
 )
+from narrowcast._checkpoint.convert.gguf_request import (
+    check_gguf_options,
+    encoding_of,
+    is_mix,
+    mixes_for,
+    refuse_outside_gguf,
+)
 from narrowcast._checkpoint.disk.user_input import checked_globs
+from narrowcast._checkpoint.gguf.mixes import MIXES
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, dynamic_activations
 from narrowcast._checkpoint.layouts.base import WritableLayout
 from narrowcast._checkpoint.layouts.table import WRITABLE
@@ -50,6 +58,8 @@ class Request:
     activations: str | None = None
     has_block: bool = False
     """Whether `--block` shaped the encodings."""
+    mixes: tuple[str, ...] = ()
+    """What `--to` may mean if DST is a GGUF file, the preferred one first. `encodings` then has their main types."""
 
     @property
     def globs(self) -> list[str]:
@@ -95,30 +105,37 @@ def parse_request(
     overrides: Mapping[str, Scheme | FormatLike] | None,
     runtime: str | None,
     activations: str | None,
+    to_gguf: bool = False,
 ) -> Request:
     runtime_record = None if runtime is None else _runtime(runtime)
-    encodings = [_with_block(encoding, block) for encoding in encodings_for(to, runtime_record)]
+    if to_gguf:
+        check_gguf_options(runtime_record, layout, block, activations)
+        mixes = mixes_for(to, runtime_record)
+        encodings = [encoding_of(MIXES[mix].type) for mix in mixes]
+    else:
+        refuse_outside_gguf(to, runtime_record)
+        mixes = ()
+        encodings = [_with_block(encoding, block) for encoding in encodings_for(to, runtime_record)]
     request = Request(
         tuple(dict.fromkeys(encodings)),
         None if layout is None else one_of("layout", layout, tuple(WRITABLE)),
         rule,
         checked_globs("skip", skip),
         checked_globs("only", only),
-        _overrides(overrides, runtime_record),
+        _overrides(overrides, runtime_record, to_gguf),
         runtime_record,
         None if activations is None else one_of("activations", activations, ("none", "dynamic")),
         has_block=block is not None,
+        mixes=mixes,
     )
+    if to_gguf:
+        _check_rule(rule, encodings[0], request.schemes(encodings[0]))
+        return request
     return _with_usable_encodings(request)
 
 
 def _runtime(name: str) -> Runtime:
-    runtime = RUNTIMES[one_of("runtime", name.lower() if isinstance(name, str) else name, tuple(RUNTIMES))]
-    if runtime.no_writer:
-        raise CheckpointError(
-            f"narrowcast does not write {runtime.title}'s files: leave --for out, and {runtime.no_writer}"
-        )
-    return runtime
+    return RUNTIMES[one_of("runtime", name.lower() if isinstance(name, str) else name, tuple(RUNTIMES))]
 
 
 def encodings_for(to: Scheme | FormatLike, runtime: Runtime | None) -> list[Encoding]:
@@ -145,15 +162,23 @@ def _no_scales(option: str, format: Encoding) -> ValueError:
     return ValueError(f"{option} applies only to a scheme, and {encoding_name(format)} is a format with no scales")
 
 
-def _overrides(overrides: Any, runtime: Runtime | None) -> tuple[tuple[str, Override], ...]:
+def _overrides(overrides: Any, runtime: Runtime | None, to_gguf: bool) -> tuple[tuple[str, Override], ...]:
     if overrides is None:
         return ()
     if not isinstance(overrides, Mapping) or not all(isinstance(glob, str) for glob in overrides):
         raise TypeError(f"overrides must be a dict from globs to targets, not {overrides!r}")
     parsed: list[tuple[str, Override]] = []
     for glob, to in overrides.items():
-        keeps = isinstance(to, str) and to.lower() == KEEP.value
-        parsed.append((glob, KEEP if keeps else encodings_for(to, runtime)[0]))
+        if isinstance(to, str) and to.lower() == KEEP.value:
+            parsed.append((glob, KEEP))
+        elif is_mix(to):
+            raise ValueError(
+                f"{to} is a mix for a whole model: for {glob}, name one type, such as {MIXES[to.lower()].type}"
+            )
+        elif to_gguf:
+            parsed.append((glob, encoding_of(MIXES[mixes_for(to, runtime)[0]].type)))
+        else:
+            parsed.append((glob, encodings_for(to, runtime)[0]))
     return tuple(parsed)
 
 
@@ -187,12 +212,19 @@ def check_options(request: Request, encoding: Encoding, schemes: list[Scheme]) -
                 f"{format.name} is a plain cast, which loaders would take for codes "
                 f"beside {encoding_name(schemes[0])}: mix schemes and wide formats only"
             )
-    if request.rule is not None:
-        rules = dict.fromkeys(rule for scheme in schemes for rule in rules_for(scheme))
-        one_of("rule", request.rule, tuple(rules), " for this scheme")
+    _check_rule(request.rule, encoding, schemes)
     _check_layout(request.layout, schemes)
     if fault := activations_fault(request.activations, WRITABLE[request.layout or layouts_for(*schemes)[0]], schemes):
         raise ValueError(fault)
+
+
+def _check_rule(rule: str | None, encoding: Encoding, schemes: list[Scheme]) -> None:
+    if rule is None:
+        return
+    if not schemes:
+        raise _no_scales("rule", encoding)
+    rules = dict.fromkeys(each for scheme in schemes for each in rules_for(scheme))
+    one_of("rule", rule, tuple(rules), " for this scheme")
 
 
 def _check_layout(layout: str | None, schemes: list[Scheme]) -> None:

@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,14 +15,11 @@ from narrowcast._checkpoint.convert.transfer import MaximumKey, Transfer, finite
 from narrowcast._checkpoint.tensors.batches import SMALL_VALUES, batches_of, read_batches
 from narrowcast._checkpoint.tensors.difference import Difference, total_difference
 from narrowcast._checkpoint.tensors.parallel import for_each_window, kernels_on_this_thread
-from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._checkpoint.tensors.windows import QUICK_VALUES, Window, areas, windows
 from narrowcast._errors import BackendError, CheckpointError
 from narrowcast._settings import get_num_threads
 from narrowcast._version import __version__
-
-_STORAGE_FIELDS = attrgetter(*(field.name for field in fields(Storage) if field.init))
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Shard:
     name: str
     container: Container
     transfers: list[Transfer]
-    metadata: dict[str, str]
+    metadata: Mapping[str, str | bytes]
 
     @property
     def entries(self) -> list[Entry]:
@@ -58,7 +54,7 @@ class Shard:
 
 def _fields_of(tensor: Tensor) -> tuple[object, ...]:
     """As plain tuples, which `repr` spells out several times as fast as it does dataclasses."""
-    return tensor.name, tensor.shape, tensor.transposed, *map(_STORAGE_FIELDS, tensor.pieces)
+    return tensor.name, tensor.shape, tensor.transposed, *(piece.settings() for piece in tensor.pieces)
 
 
 class TaskResult(NamedTuple):

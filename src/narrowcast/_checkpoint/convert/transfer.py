@@ -50,11 +50,17 @@ class Transfer:
 
     def reshaped(self) -> "Transfer":
         """The same transfer in the shape that makes the fewest windows."""
-        if self.action == "copy":
+        if self.action == "copy" and not self._reorders_values:
             source, output = (_as_bytes(tensor.pieces[0].data) for tensor in (self.source, self.output))
         else:
             source, output = flattened(self.source, self.output)
         return Transfer(self.action, source, output, self.scheme, self.rule, self.fused)
+
+    @property
+    def _reorders_values(self) -> bool:
+        """Whether a copy's bytes differ between the two files, so that it has to go by way of the values."""
+        pieces = self.source.pieces[0], self.output.pieces[0]
+        return not self.source.scheme and any(piece.is_rearranged for piece in pieces) and bool(self.source.format)
 
     def windows(self) -> Iterator[Window]:
         piece = self.output.pieces[0]
@@ -62,12 +68,12 @@ class Transfer:
         if self.action == "keep codes" and not self.swaps_axes:
             height = min(height, self.source.pieces[0].grid.rows)
         for area in areas(self.output.grid, height):
-            yield from windows(area, piece.sides, self._values_in_window)
+            yield from windows(area, piece.window_sides, self._values_in_window)
 
     @property
     def _values_in_window(self) -> int | None:
-        if self.swaps_axes:
-            # A window is then a strip of the source's columns, so the fewer the better.
+        if self.swaps_axes or self.source.pieces[0].lies_transposed or self.output.pieces[0].lies_transposed:
+            # A window is then a strip of a file's columns, so the fewer the better.
             return MOST_VALUES
         # A search is slow enough to use every thread, and only the usual windows leave memory for them all.
         return None if self.is_searched else QUICK_VALUES
@@ -163,6 +169,8 @@ class Transfer:
         arrays = origin.read_parts(local)
         if self.swaps_axes:
             arrays = {name: transpose(array) if array.ndim else array for name, array in arrays.items()}
+        elif origin.sides[1] > piece.sides[1] and scheme.block:
+            arrays = _for_shorter_blocks(arrays, scheme, window.columns, origin.sides[1], piece.sides[1])
         if (origin.format, piece.format) == (E4M3, E4M3FNUZ):
             # Each code means half as much in FNUZ, so the scales double. Only -0 changes its code, which would be NaN.
             arrays["data"] = transcode(arrays["data"], E4M3, E4M3FNUZ, source_scale=0.5)
@@ -171,6 +179,14 @@ class Transfer:
         if scheme.two_level and origin.divides != piece.divides:
             arrays["tensor_scale"] = np.asarray(np.float32(1) / arrays["tensor_scale"])
         return _as_stored(arrays, scheme, piece.scheme)
+
+
+def _for_shorter_blocks(arrays: PartArrays, scheme: Scheme, columns: range, old: int, new: int) -> PartArrays:
+    """Give each block of `new` columns the scale, and any offset, of the block of `old` columns in which it lies."""
+    blocks = np.arange(columns.start, columns.stop, new) // old - columns.start // old
+    return arrays | {
+        part.name: arrays[part.name].take(blocks, axis=1) for part in parts_of(scheme) if part.per == "block"
+    }
 
 
 def _as_bytes(entry: Entry) -> Tensor:
@@ -213,11 +229,12 @@ def _tensor_scale(largest: float, scheme: Scheme, divides: bool) -> tuple[float,
 
 
 def _as_stored(arrays: PartArrays, scheme: Scheme, stored: Scheme) -> PartArrays:
-    """Make each part that is per block a matrix, in the format that the `stored` scheme has for it."""
-    result = dict(arrays)
-    for part, stored_part in zip(parts_of(scheme), parts_of(stored), strict=True):
+    """The parts that the `stored` scheme has. Each that is per block becomes a matrix, in that scheme's format."""
+    formats = {part.name: part.format for part in parts_of(scheme)}
+    result = {part.name: arrays[part.name] for part in parts_of(stored)}
+    for part in parts_of(stored):
         if part.per == "block":
-            result[part.name] = _recast(np.atleast_2d(arrays[part.name]), part.format, stored_part.format)
+            result[part.name] = _recast(np.atleast_2d(arrays[part.name]), formats[part.name], part.format)
     return result
 
 

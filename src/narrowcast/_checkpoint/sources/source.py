@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Entry, Header
+from narrowcast._checkpoint.containers.gguf import GgufHeader
 from narrowcast._checkpoint.containers.reading import read_header
 from narrowcast._checkpoint.disk.stamps import Stamp
 from narrowcast._checkpoint.disk.user_input import shortened
@@ -64,8 +65,9 @@ class Source:
         return self.folder.divide(*self.side_files()) if self.folder else ([], [])
 
 
-def open_file(path: Path) -> Source:
-    header, beside = read_header(str(path)), Folder(path.parent)
+def open_file(header: Header) -> Source:
+    path = Path(header.path)
+    beside = Folder(path.parent)
     # Only a file with a model's standard name is surely the one that the config beside it describes.
     stem = SHARD_NUMBERS.sub("", path.name).removesuffix(SUFFIX)
     config_name = _config_name(beside, [path.name])
@@ -100,6 +102,8 @@ def open_folder(folder: Folder, weights: WeightFiles, origin: Origin) -> Source:
         if not path.is_file():
             raise CheckpointError(f"the shard {path} is missing")
         shards[name] = read_header(str(path))
+        if isinstance(shards[name], GgufHeader):
+            raise CheckpointError(f"{path} is a GGUF file, whatever its name says: give that file as the source")
         if absent := set(tensors).difference(entry.name for entry in shards[name].entries):
             raise CheckpointError(f"{path} lacks the tensor {shortened(min(absent))}, which the index puts there")
     return Source(

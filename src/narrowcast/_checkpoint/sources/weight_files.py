@@ -125,12 +125,12 @@ def no_weights_error(folder: Folder, files: Iterable[str]) -> CheckpointError:
     """The error for a folder with nothing to read, which says what it has instead."""
     names = sorted(files, key=lambda name: (name.count("/"), name))
     start = f"{folder} holds no {SUFFIX} file"
-    if inner := sorted({name.rpartition("/")[0] for name in names if name.endswith(SUFFIX)} - {""}):
+    if inner := sorted({name.rpartition("/")[0] for name in names if container_by_suffix(name)} - {""}):
         return CheckpointError(f"{start}: give one of its folders with --subfolder ({', '.join(inner[:10])})")
     for name in names:
         if not name.startswith(_TRAINING_STATE) and (message := unreadable_message(name)):
             return CheckpointError(f"{start}: {message}")
-    return CheckpointError(f"{start}, and no other kind of weights is read")
+    return CheckpointError(f"{start}, and no GGUF file")
 
 
 def _are_one_model(variants: dict[str | None, dict[str, str]]) -> bool:

@@ -1,0 +1,130 @@
+"""Planning a conversion to a GGUF file. It is then written and reported as any other job is."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast._checkpoint.containers.gguf import GGUF
+from narrowcast._checkpoint.containers.gguf_values import Encoded, Value, encoded
+from narrowcast._checkpoint.convert.assignment import Assignment
+from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.encodings import Encoding
+from narrowcast._checkpoint.convert.gguf_choice import TypeChoice, chosen_mix
+from narrowcast._checkpoint.convert.gguf_contents import Contents, contents_of
+from narrowcast._checkpoint.convert.gguf_request import encoding_of
+from narrowcast._checkpoint.convert.gguf_transfers import input_scale_transfers, weight_transfer
+from narrowcast._checkpoint.convert.job import Job
+from narrowcast._checkpoint.convert.plan import FilePlan
+from narrowcast._checkpoint.convert.recipes import Recipe
+from narrowcast._checkpoint.convert.request import Request
+from narrowcast._checkpoint.convert.shard import Shard
+from narrowcast._checkpoint.convert.transfer import Transfer
+from narrowcast._checkpoint.disk.stamps import Stamp
+from narrowcast._checkpoint.gguf.families import ARCHITECTURES, TWO_STEPS
+from narrowcast._checkpoint.gguf.metadata import architecture_of
+from narrowcast._checkpoint.gguf.mixes import MIXES
+from narrowcast._checkpoint.gguf.reading import GGUF_LAYOUT
+from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Attention
+from narrowcast._checkpoint.layouts.outcome import Group, Outcome
+from narrowcast._checkpoint.runtimes import llama_cpp
+from narrowcast._checkpoint.runtimes.llama_cpp import LLAMA_CPP
+from narrowcast._checkpoint.runtimes.table import RUNTIMES
+from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
+from narrowcast._checkpoint.sources.source import Source
+from narrowcast._errors import CheckpointError
+
+_QUANTIZATION_VERSION = 2
+_IMPORTANCE_KEYS = "quantize.imatrix."
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufJob(Job):
+    mix: str
+    tokenizer_stamps: list[Stamp]
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.plans[0].assignment.recipe.encoding
+
+    @property
+    def target(self) -> str:
+        return self.mix
+
+    def load_lines(self, path: str) -> dict[str, str]:
+        return {LLAMA_CPP.name: llama_cpp.load_line(path)}
+
+    def stamps(self) -> list[Stamp]:
+        return [*super().stamps(), *self.tokenizer_stamps]
+
+
+def plan_gguf_job(source: Source | Pipeline, request: Request) -> GgufJob:
+    if isinstance(source, Pipeline):
+        raise CheckpointError(f"{source.path} is a diffusers pipeline, and GGUF holds one model: {TWO_STEPS}")
+    component = Component("", source)
+    contents = contents_of(component)
+    mix = chosen_mix(request, contents)
+    choice = TypeChoice(component, request, contents, mix)
+    if component.is_gguf and not choice.types:
+        why = "--only, --set and --skip leave no matrix" if request.globs else "it holds no matrix of weights"
+        raise CheckpointError(f"{source.path} has nothing to convert: {why}")
+    weights = [weight_transfer(tensor, placement, choice, request) for tensor, placement in contents.tensors]
+    scales = [] if request.activations else list(input_scale_transfers(component, contents, weights))
+    recipe = Recipe(request, encoding_of(MIXES[mix].type), None, "none")
+    moved = list(choice.moved_together)
+    assignment = Assignment(
+        recipe, weights, _outcome(component, weights), len(choice.types), choice.not_quantized, moved
+    )
+    shard = Shard(f"model{GGUF.suffix}", GGUF, weights + scales, _metadata(contents, mix, weights))
+    plan = FilePlan(component, assignment, shard.transfers, [shard], {}, None)
+    architecture = architecture_of(contents.metadata)
+    notes = [*contents.notes, *_notes(choice, weights)]
+    has_new_scales = any(transfer.fused for transfer in weights)
+    if has_new_scales and architecture not in ARCHITECTURES:
+        doubt = llama_cpp.tensor_scale_doubt(architecture)
+        if request.runtime:
+            raise CheckpointError(f"{doubt} (or leave out --for, to write it all the same)")
+        notes.append(doubt)
+    verdicts = {name: llama_cpp.gguf_verdict(runtime, architecture) for name, runtime in RUNTIMES.items()}
+    return GgufJob(
+        source, request, [plan], verdicts, [], [], True, notes=notes, mix=mix, tokenizer_stamps=contents.stamps
+    )
+
+
+def _outcome(component: Component, transfers: list[Transfer]) -> Outcome:
+    by_scheme = defaultdict(list)
+    for transfer in transfers:
+        by_scheme[transfer.output.scheme].append(transfer.output)
+    return Outcome(
+        model=component.model,
+        fusion=component.fusion,
+        unquantized_layers=component.unquantized_layers,
+        layout=GGUF_LAYOUT.name,
+        groups=[Group(scheme, WEIGHT_ONLY, tensors) for scheme, tensors in by_scheme.items() if scheme],
+        unscaled=by_scheme[None],
+        attention=Attention(),
+        split_scales=[],
+        is_lone_file=True,
+    )
+
+
+def _metadata(contents: Contents, mix: str, transfers: list[Transfer]) -> dict[str, Encoded]:
+    """Encoded, since a shard's fingerprint is taken from its `repr`, which would abridge an array."""
+    values: dict[str, Value] = dict(contents.metadata)
+    if not any(transfer.output.scheme and transfer.action != "quantize" for transfer in transfers):
+        values = {key: value for key, value in values.items() if not key.startswith(_IMPORTANCE_KEYS)}
+    values["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
+    values["general.file_type"] = np.uint32(MIXES[mix].file_type)
+    return {key: encoded(value) for key, value in values.items()}
+
+
+def _notes(choice: TypeChoice, transfers: list[Transfer]) -> Iterator[str]:
+    if choice.fallbacks:
+        changes = sorted({f"{choice.types[name]} for {wanted}" for name, wanted in choice.fallbacks.items()})
+        yield (
+            f"the rows of {len(choice.fallbacks)} tensors are no whole number of blocks, "
+            f"so they have larger types: {', '.join(changes)}"
+        )
+    if count := sum(1 for transfer in transfers if transfer.action == "quantize" and transfer.source.scheme):
+        yield f"{count} tensors were quantized already, so their errors add up: the original model would give less"
