@@ -252,7 +252,7 @@ def _quantize_fitted(x, scheme, rule, rounding):
 
     q = Quantized(None, scheme=scheme, shape=x.shape, **parts)
     scale, offset, zero_point = _terms(q)
-    positions = (x - offset) / fitting.divisor(scale) + zero_point
+    positions = (x - offset) * (np.float32(1) / fitting.divisor(scale)) + zero_point
     if scheme.element.kind == "table":
         codes = fitting.table_codes(positions, scheme.element)
     else:

@@ -50,13 +50,14 @@ def _nearest(positions, format):
 
 
 def divisor(scale):
-    return np.where(scale == 0, np.float32(np.inf), scale)
+    return np.where(np.abs(scale) < 2.0**-127, np.float32(np.inf), scale)
 
 
 def _total(terms, valid):
-    runs = np.where(valid, terms, _ZERO).reshape(len(valid), valid.shape[1] // 16, 16)
-    for half in (8, 4, 2, 1):
-        runs = runs[..., :half] + runs[..., half:]
+    length = min(valid.shape[1], 32)
+    runs = np.where(valid, terms, _ZERO).reshape(len(valid), valid.shape[1] // length, length)
+    while runs.shape[-1] > 1:
+        runs = np.add(*np.split(runs, 2, axis=-1))
     total = np.zeros((len(valid), 1), np.float32)
     for run in range(runs.shape[1]):
         total = total + runs[:, run]

@@ -9,7 +9,6 @@ from dataclasses import replace
 from narrowcast._backends.cuts import Arrays, Cut, Transposing, fitted_lanes, with_free_sides
 from narrowcast._backends.preferences import Preferences
 from narrowcast._codecs import estimates
-from narrowcast._codecs.errors import ERROR_RUN
 from narrowcast._codecs.packing import group_length
 from narrowcast._kernels.blocks import squared_norms
 from narrowcast._kernels.blocks.dequantize import Dequantize
@@ -86,7 +85,7 @@ class Schedule(Preferences):
             transposing = transposing._replace(step_rows=1)
         least_lanes = next_power_of_two(min(max(block.columns, 1), 32))
         lanes = max(transposing.lanes, least_lanes) if transposing else self.quantize_lanes(work, shape)
-        lanes = fitted_lanes(lanes, shape, block, least=ERROR_RUN if searches else 8)
+        lanes = fitted_lanes(lanes, shape, block, least=work.least_lanes)
         steps_cross_blocks = block.per_step(lanes) > 1
         rows = shape.rows if block.rows == WHOLE else block.rows
         columns = max(shape.columns, lanes) if block.columns == WHOLE else block.columns

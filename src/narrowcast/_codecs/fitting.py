@@ -23,10 +23,13 @@ from narrowcast._ir.values import Value, constant, select
 from narrowcast._spec.formats import FLOAT32, INT8, Format, TableFormat
 from narrowcast._spec.schemes import FittedScheme
 
-RUN = 16
-"""Each run of so many columns is summed by folding it in half, and the runs are added one after another."""
 _LEAST_SCALE = 2.0**-126
-"""Its reciprocal is finite."""
+"""Of a start. Solving may halve it, and its reciprocal is still finite."""
+
+
+def run_length(block_columns: int) -> int:
+    """Each run of so many columns is summed by folding it in half, and the runs are added one after another."""
+    return min(block_columns, 32)
 
 
 class Line(NamedTuple):
@@ -47,17 +50,17 @@ class Line(NamedTuple):
     def unless(self, condition: Value, other: "Line") -> "Line":
         return self.with_terms([select(condition, *pair) for pair in zip(other.terms, self.terms, strict=True)])
 
-    def positions(self, values: Value, over_scale: Callable[[Value], Value]) -> Value:
-        """The code's value that would give each of these values exactly."""
+    def positions(self, values: Value) -> Value:
+        """The code's value that would give each of these values. A product is much quicker than a quotient."""
         if self.offset is not None:
             values -= self.offset.spread_over(values)
-        quotients = over_scale(values)
-        return quotients if self.zero_point is None else quotients + self.zero_point.spread_over(values)
+        values *= (self.scale.like(1) / self.divisor).spread_over(values)
+        return values if self.zero_point is None else values + self.zero_point.spread_over(values)
 
     @property
     def divisor(self) -> Value:
-        """Under a scale of zero every code has the same value, and the quotients are zeros."""
-        return select((self.scale.raw << 1).equals(0), math.inf, self.scale)
+        """Under a scale of zero, or one whose reciprocal could overflow, the quotients are zeros."""
+        return select((self.scale.raw & 0x7FFFFFFF) < F32.pattern(_LEAST_SCALE / 2), math.inf, self.scale)
 
 
 class Extremes(NamedTuple):
@@ -78,23 +81,26 @@ Measure = Callable[[Line, Sequence[str]], Sums]
 """Gives the sums of these names, under a line."""
 
 
-def add_sums(totals: Sums, line: Line, element: Format, values: Value, valid: Value | None) -> Sums:
+def add_sums(totals: Sums, line: Line, scheme: FittedScheme, values: Value, valid: Value | None) -> Sums:
     """The totals after some more of the blocks' float32 values, of which only the `valid` ones count."""
-    inverse = line.scale.like(1) / line.divisor
-    positions = line.positions(values, lambda shifted: shifted * inverse.spread_over(shifted))
-    is_table = isinstance(element, TableFormat)
-    codes = tables.nearest(positions, element) if is_table else nearest_value(positions, element)  # type: ignore[arg-type]
+    assert scheme.block
+    positions, run = line.positions(values), run_length(scheme.block[1])
+    codes = _nearest(positions, scheme.element)
     factors = {"": values.like(1), "c": codes, "r": positions - codes}
     if line.zero_point is not None:
         factors["c"] -= line.zero_point.spread_over(codes)
     if valid is not None:
         factors = {name: select(valid, factor, 0) for name, factor in factors.items()}
     products = {name: factors[name] if name in factors else factors[name[0]] * factors[name[1]] for name in totals}
-    return {name: _add_runs(total, products[name]) for name, total in totals.items()}
+    return {name: _add_runs(total, products[name], run) for name, total in totals.items()}
 
 
-def _add_runs(totals: Value, terms: Value) -> Value:
-    runs = terms[::RUN] * RUN if terms.uniform is not None else group_fold(terms, RUN, add)
+def _nearest(positions: Value, element: Format) -> Value:
+    return tables.nearest(positions, element) if isinstance(element, TableFormat) else nearest_value(positions, element)
+
+
+def _add_runs(totals: Value, terms: Value, length: int) -> Value:
+    runs = terms[::length] * length if terms.uniform is not None else group_fold(terms, length, add)
     runs_per_block = runs.lanes // totals.lanes
     for run in range(runs_per_block):
         totals += runs[run::runs_per_block]
@@ -188,7 +194,7 @@ def _is_finite(line: Line) -> Value:
 
 def encode(line: Line, element: Format, values: Value, rounding: str, noise: Value | None) -> Value:
     """The codes of float32 values. Where a block is not finite they are unspecified."""
-    positions = line.positions(values, lambda shifted: shifted / line.divisor.spread_over(shifted))
+    positions = line.positions(values)
     if isinstance(element, TableFormat):
         return tables.encode(positions, element)
     if element == INT8:

@@ -126,6 +126,8 @@ class ExponentFormat(Format):
 class TableFormat(Format):
     """Codes that index a table. It is only ever the element of a scheme, and `tables.py` has them all."""
 
+    __module__ = "narrowcast._formats"
+
     values: tuple[float, ...]
     """The float32 value of each code."""
 

@@ -84,6 +84,8 @@ class FittedScheme(Scheme):
     scale is a small integer times that. Its offset is minus a small integer times a float16 super offset.
     """
 
+    __module__ = "narrowcast._schemes"
+
     zero_point: Format | None = None
     offset: Format | None = None
     super_block: int | None = None

@@ -42,6 +42,10 @@ class QuantizeFitted(Quantize):
         return True
 
     @property
+    def least_lanes(self) -> int:
+        return fitting.run_length(self.block.columns)
+
+    @property
     def lines(self) -> tuple[str, ...]:
         """The scratch buffers of nested scales, with a float32 for each block."""
         names = ("fitted_scales", "fitted_offsets") if self.scheme.offset else ("fitted_scales",)
@@ -116,7 +120,7 @@ class QuantizeFitted(Quantize):
         def measure(line: Line, names: Sequence[str]) -> Sums:
             def add(step: Step, *totals: Value) -> list[Value]:
                 sums, valid = dict(zip(names, totals, strict=True)), step.valid if self.is_ragged else None
-                return list(fitting.add_sums(sums, line, self.scheme.element, self._values(step), valid).values())
+                return list(fitting.add_sums(sums, line, self.scheme, self._values(step), valid).values())
 
             return dict(zip(names, tile.fold([line.scale.like(0)] * len(names), add), strict=True))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from narrowcast._codecs import estimates, scales
 from narrowcast._codecs.blocks import BlockScales
 from narrowcast._codecs.conversion import is_finite
+from narrowcast._codecs.errors import ERROR_RUN
 from narrowcast._ir import memory
 from narrowcast._ir.types import BOOL, U8, U32, Type, unsigned
 from narrowcast._ir.values import Value, constant, select
@@ -81,6 +82,11 @@ class Quantize(Work):
     def searches(self) -> bool:
         """Whether it sums each block's errors."""
         return self.rule == "best"
+
+    @property
+    def least_lanes(self) -> int:
+        """Of a step. One that sums errors holds whole runs of them."""
+        return ERROR_RUN if self.searches else 8
 
     def buffer_of(self, part: str) -> str:
         return f"{self.result}_{part}"
