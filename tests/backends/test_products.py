@@ -38,7 +38,7 @@ CUTS = sorted(
     {
         cut
         for lines in (1, 4, 8, 16, 32, 64)
-        for flags in itertools.product((False, True), repeat=3)
+        for flags in itertools.product((False, True), repeat=4)
         for cut in linear_schedule._cuts(lines, *flags)
     }
 )

@@ -32,7 +32,7 @@ def fuses(product: Product, rows: int, machine: Machine, library_is_quick: bool)
     return machine.capability >= 80 and (lines <= _MOST_FUSED_LINES or not library_is_quick)
 
 
-def _cuts(lines: int, is_eight_bit: bool, has_long_rows: bool, has_warpgroups: bool) -> list[Cut]:
+def _cuts(lines: int, is_eight_bit: bool, has_long_rows: bool, has_clusters: bool, has_warpgroups: bool) -> list[Cut]:
     """From the most outputs in a thread block to the fewest. Clusters of more than two leave much of a GPU idle."""
     # A run of 8-bit codes has half the columns.
     runs = 2 if is_eight_bit else 1
@@ -41,8 +41,8 @@ def _cuts(lines: int, is_eight_bit: bool, has_long_rows: bool, has_warpgroups: b
     if lines == 8:
         return [Cut(8, 4, 1, 4), Cut(8, 1, 2, 8, runs=runs), Cut(8, 1, 1, 8), Cut(8, 1, 1, 4)]
     if lines == 16:
-        middle = Cut(16, 2, 1, 4, splits=2, runs=runs) if has_long_rows else Cut(16, 1, 2, 8)
-        return [Cut(16, 4, 1, 4), middle, Cut(16, 2, 1, 4, runs=runs), Cut(16, 1, 1, 4)]
+        middle = Cut(16, 2, 1, 4, splits=2, runs=runs) if has_long_rows and has_clusters else Cut(16, 1, 2, 8)
+        return [Cut(16, 4, 1, 4), middle, Cut(16, 1, 1, 4)]
     if not has_warpgroups:
         wide = Cut(lines, 2, 4, 2)
     elif lines == 32:
@@ -77,14 +77,22 @@ def _cost(layout: Layout, sizes: Sizes, machine: Machine) -> int:
     return _rounds(layout, sizes, machine) * (layout.outputs + cut.lines + 4) * columns
 
 
+def _stages(layout: Layout, sizes: Sizes, machine: Machine) -> int:
+    """More than three take the room of other thread blocks, which is only sometimes wanted."""
+    rounds = _rounds(layout, sizes, machine)
+    # Thread blocks that start early go wherever there is room. A third on some multiprocessors leaves others with one.
+    leaves_room_for_a_third = 3 * 3 * layout.stage_bytes <= machine.shared_bytes
+    wanted = 4 if rounds == 1 or (rounds == 2 and leaves_room_for_a_third) else 3
+    return min(wanted, machine.shared_bytes // layout.stage_bytes)
+
+
 def layout_for(product: Product, sizes: Sizes, machine: Machine) -> Layout:
     lines = min(next_power_of_two(sizes.rows * fragments.x_term_count(product)), _MOST_LINES)
+    is_eight_bit, has_long_rows = product.scheme.element.bits == 8, sizes.columns >= _LONG_ROW
     while True:
-        cuts = _cuts(lines, product.scheme.element.bits == 8, sizes.columns >= _LONG_ROW, machine.has_warpgroups)
+        cuts = _cuts(lines, is_eight_bit, has_long_rows, machine.has_clusters, machine.has_warpgroups)
         if fitting := [Layout(product, cut) for cut in cuts if _fits(Layout(product, cut), machine)]:
             break
         lines //= 2
     layout = min(fitting, key=lambda layout: _cost(layout, sizes, machine))
-    # More stages take the room of other thread blocks: this kernel's, or those of the next that could start early.
-    stages = 3 if _rounds(layout, sizes, machine) > 1 else 4
-    return Layout(product, layout.cut._replace(stages=min(stages, machine.shared_bytes // layout.stage_bytes)))
+    return Layout(product, layout.cut._replace(stages=_stages(layout, sizes, machine)))
