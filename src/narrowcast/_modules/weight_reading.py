@@ -1,6 +1,7 @@
 """A checkpoint's tensors, as transformers' loader takes them: each is read when it is indexed, and none is decoded."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,9 @@ def unread_weights(model: Model, dtype: Any) -> dict[str, Unread]:
     weights, is_rewritten = {}, rewritten_finder(model.architecture)
     for name, tensor in model.tensors.items():
         may_be_packed = len(tensor.shape) in (2, 3) and tensor.size > 0 and not is_rewritten(name)
+        if tensor.pieces[0].is_only_decoded:
+            warnings.warn("some weights have groups that cannot be held packed, so they are held wide", stacklevel=1)
+            may_be_packed = False
         if may_be_packed and tensor.scheme:
             weights[name] = Unread(functools.partial(_read_scaled, tensor, dtype))
         elif may_be_packed and _is_cast_weight(tensor, model):
@@ -72,7 +76,9 @@ def _read_piece(storage: Storage, window: Window) -> Quantized:
     if scheme.two_level and storage.divides:
         arrays["tensor_scale"] = np.asarray(np.float32(1) / arrays["tensor_scale"])
     tensors = {
-        part.name: from_numpy(arrays[part.name].reshape(part.shape(scheme, window.shape)), None)
+        part.name: from_numpy(
+            np.require(arrays[part.name], requirements="C").reshape(part.shape(scheme, window.shape)), None
+        )
         for part in parts_of(scheme)
     }
     return unchecked_quantized(scheme, window.shape, tensors)

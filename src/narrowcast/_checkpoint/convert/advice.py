@@ -29,15 +29,13 @@ def explained_verdict(
 def _remedy(runtime: Runtime, request: Request, components: Sequence[Component], *, is_lone_file: bool) -> str | None:
     """What the user can do to get an output that the runtime loads, if anything."""
     kind = components[0].model.kind
-    if runtime.no_writer:
-        serves_model = kind in runtime.kinds or not runtime.kinds
-        return runtime.no_writer if serves_model else None
-    if is_lone_file and kind == ModelKind.UNKNOWN:
+    needs_other_dst = is_lone_file and runtime.needs_folder
+    if needs_other_dst and kind == ModelKind.UNKNOWN:
         return None
     options = working_options(runtime, request, components)
     if not options:
         return None
-    return f"use {options}, and give a folder as DST" if is_lone_file else f"use {options}"
+    return f"use {options}, and give a folder as DST" if needs_other_dst else f"use {options}"
 
 
 def _conditions(runtime: Runtime, verdict: Verdict) -> str:

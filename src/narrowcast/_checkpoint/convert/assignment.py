@@ -133,15 +133,16 @@ class _Assigner:
     def _attention(self, transfers: list[Transfer]) -> Attention:
         source_layout = self._component.checkpoint.layout
         keeps_codes = any(transfer.action == "keep codes" for transfer in transfers)
-        if source_layout and keeps_codes and self._layout and self._layout.holds_attention:
-            return source_layout.attention(self._component.source)
-        return Attention()
+        if not (source_layout and keeps_codes and self._layout):
+            return Attention()
+        attention = source_layout.attention(self._component.source)
+        return attention if self._layout.can_hold_attention(attention) else Attention()
 
     def _split_scales(self, planned: list[PlannedTransfer]) -> list[FusedKey]:
         """The fused groups in which kept codes come with different tensor scales, or lie beside new codes."""
         scales = defaultdict(set)
-        for transfer, scheme, _ in planned:
-            if scheme and scheme.two_level:
+        for transfer, _, _ in planned:
+            if (scheme := transfer.output.scheme) and scheme.two_level:
                 is_kept = transfer.action == "keep codes"
                 scale = transfer.source.pieces[0].read_tensor_scale(0) if is_kept else None
                 scales[self._component.fusion.key(transfer.source.name)].add(scale)

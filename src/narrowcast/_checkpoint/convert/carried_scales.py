@@ -12,7 +12,7 @@ from narrowcast._checkpoint.models.model import module_of
 from narrowcast._checkpoint.tensors.storage import plain
 from narrowcast._checkpoint.tensors.tensor import whole
 
-_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale", "qscale_act")
+_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale", "qscale_act", "scale_input")
 # ModelOpt keeps the cache's scales inside k_proj and v_proj. The others have them on the attention module.
 _ATTENTION_SCALE = re.compile(r"(?P<attention>.*?)(\.[qkv]_proj)?\.(?P<ending>([qkv]|kv)_(scale|zero_point))")
 
@@ -38,22 +38,24 @@ def carried_scales(
         module, _, ending = entry.name.rpartition(".")
         if match := _ATTENTION_SCALE.fullmatch(entry.name):
             if has_attention:
-                yield _moved(entry, entry.name if is_same_layout else f"{match['attention']}.{match['ending']}")
+                name = entry.name if is_same_layout else layout.attention_scale(match["attention"], match["ending"])
+                yield _moved(entry, name, layout)
         elif module not in needing:
             continue
-        elif is_same_layout:
-            yield _moved(entry, entry.name)
+        elif is_same_layout and not entry.name.endswith(layout.calibration_suffixes):
+            yield _moved(entry, entry.name, layout)
         elif ending in _INPUT_SCALES:
             name, divides = layout.input_scale(module, needing[module].scheme)
-            # Only compressed-tensors has an input scale that divides, so any other layout's must be inverted.
-            yield _inverted(entry, name) if divides else _moved(entry, name)
+            # Only compressed-tensors has an input scale that divides.
+            is_inverse = divides != (ending == "input_global_scale")
+            yield _inverted(entry, name, layout) if is_inverse else _moved(entry, name, layout)
 
 
-def _inverted(entry: Entry, name: str) -> Transfer:
-    return Transfer("invert", whole(plain(entry)), whole(plain(Entry(name, "float32", (entry.size,)))))
+def _inverted(entry: Entry, name: str, layout: WritableLayout) -> Transfer:
+    shape = layout.scalar_shape if entry.size == 1 else (entry.size,)
+    return Transfer("invert", whole(plain(entry)), whole(plain(Entry(name, "float32", shape))))
 
 
-def _moved(entry: Entry, name: str) -> Transfer:
-    # Loaders of compressed-tensors want a vector of one, where other layouts have a scalar.
-    shape = entry.shape or (1,)
+def _moved(entry: Entry, name: str, layout: WritableLayout) -> Transfer:
+    shape = layout.scalar_shape if entry.shape in ((), (1,)) else entry.shape
     return Transfer("copy", whole(plain(entry)), whole(plain(Entry(name, entry.dtype, shape))))

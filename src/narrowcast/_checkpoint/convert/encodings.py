@@ -58,6 +58,7 @@ def layouts_for(*schemes: Scheme) -> list[str]:
     """The layouts that can hold all the schemes in one checkpoint, the default first."""
     is_mix = len(set(schemes)) > 1
     able = [layout for layout in WRITABLE.values() if all(map(layout.can_hold, schemes))]
+    able.sort(key=lambda layout: not all(map(layout.may_be_default, schemes)))
     return [layout.name for layout in able if layout.mixes_schemes or not is_mix]
 
 

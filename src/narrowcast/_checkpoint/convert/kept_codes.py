@@ -15,9 +15,18 @@ from narrowcast._spec.schemes import Scheme
 def has_same_codes(source: Tensor, scheme: Scheme) -> bool:
     """Whether the source's codes mean the same in the scheme, whatever its blocks. In FNUZ they mean half."""
     origin = source.pieces[0]
-    if not origin.scheme or part_names(origin.scheme) != part_names(scheme) or origin.has_foreign_parts:
+    if not origin.scheme or origin.has_foreign_parts or origin.is_only_decoded:
+        return False
+    names = part_names(origin.scheme)
+    if origin.scheme.two_level and not scheme.two_level and _has_unit_tensor_scales(source):
+        names.remove("tensor_scale")
+    if names != part_names(scheme):
         return False
     return origin.format == scheme.element or (origin.format, scheme.element) == (E4M3, E4M3FNUZ)
+
+
+def _has_unit_tensor_scales(tensor: Tensor) -> bool:
+    return all(piece.read_tensor_scale(matrix) == 1 for piece in tensor.pieces for matrix in range(piece.grid.matrices))
 
 
 def kept_scale_format(source: Tensor, output: Tensor, scheme: Scheme) -> Format | None:

@@ -12,7 +12,7 @@ from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import FLOAT32, Format, is_standard_float
-from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.schemes import FittedScheme, Scheme
 
 
 class Cause(IntEnum):
@@ -125,7 +125,7 @@ class Selector:
             if self._is_too_precise(tensor, self._encoding):
                 return _must_not_quantize("its values need float32")
             return self._chosen
-        if not (self._is_linear(tensor) or (tensor.scheme and not self._request.runtime)):
+        if not self._is_quantized_by_default(tensor):
             return _UNTOUCHED
         if self._component.is_auxiliary:
             return _must_not_quantize("this component is small, and narrow weights would harm it")
@@ -135,6 +135,15 @@ class Selector:
         if self._follows_source and not tensor.scheme:
             return Selection(None, Cause.UNQUANTIZED_IN_SOURCE, reason="the source's config does not quantize it")
         return self._chosen
+
+    def _is_quantized_by_default(self, tensor: Tensor) -> bool:
+        runtime = self._request.runtime
+        if self._is_linear(tensor):
+            return True
+        if runtime:
+            return runtime.quantizes_vocabulary and self._model.spans_vocabulary(tensor)
+        # Every GGUF has a quantized embedding and head, which few other loaders take.
+        return bool(tensor.scheme) and not self._component.is_gguf
 
     def of_layer(self, layer: Layer, *, moves_together: bool) -> list[Selection]:
         """The selections for a layer's tensors. One that must not be quantized holds back all the others."""
@@ -162,8 +171,10 @@ def scheme_for_keep(tensor: Tensor) -> Scheme | None:
     if not scheme:
         return None
     scale = FLOAT32 if is_standard_float(scheme.scale) else scheme.scale
-    if tensor.pieces[0].has_foreign_parts:
-        # No layout writes such parts. The scheme without them has other codes, so `keep` is refused by its name.
+    if isinstance(scheme, FittedScheme) and scheme.zero_point == FLOAT32:
+        # No layout writes such zero points. The nearest scheme has other codes, so `keep` is refused by its name.
+        if scheme.element.min == 0:
+            return scheme_with(scheme, scale=scale, zero_point=scheme.element)
         return Scheme(scheme.element, scheme.block, scale, two_level=scheme.two_level)
     return scheme_with(scheme, scale=scale)
 

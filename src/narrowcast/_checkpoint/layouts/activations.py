@@ -72,6 +72,7 @@ STATIC_FP8 = Activations(_arguments(8, "float", "tensor", None, dynamic=False))
 STATIC_NVFP4 = Activations(
     _arguments(4, "float", "tensor_group", 16, dynamic="local") | {"scale_dtype": "torch.float8_e4m3fn"}
 )
+DYNAMIC_NVFP4 = Activations(_arguments(4, "float", "tensor_group", 16, dynamic=True))
 FP8_KV_CACHE = Attention(STATIC_FP8.inputs)
 
 _DYNAMIC = {
@@ -80,6 +81,16 @@ _DYNAMIC = {
     "mxfp6_e2m3": _microscaled(8),
     "mxfp4": _microscaled(4),
 }
+
+
+def static_activations(scheme: Scheme, wanted: Activations | None = None) -> Activations | None:
+    """What one stored input scale means beside such weights, in ModelOpt and ComfyUI. None unless that is `wanted`."""
+    static = {"nvfp4": STATIC_NVFP4, "fp8_tensor": STATIC_FP8}.get(family_of(scheme))
+    if not (static and static.inputs) or wanted is None:
+        return static
+    keys = ("num_bits", "type", "strategy")
+    is_wanted = wanted.kind == "static" and all((wanted.inputs or {}).get(key) == static.inputs[key] for key in keys)
+    return static if is_wanted else None
 
 
 @functools.lru_cache(256)

@@ -3,24 +3,29 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Entry
+from narrowcast._checkpoint.containers.reading import read_whole
+from narrowcast._checkpoint.disk.json_documents import parse_object
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.activations import FP8_KV_CACHE, WEIGHT_ONLY, Activations, Attention
 from narrowcast._checkpoint.layouts.outcome import Outcome
-from narrowcast._checkpoint.models.model import Model, Role
+from narrowcast._checkpoint.models.model import Model, Role, module_of
+from narrowcast._checkpoint.sources.markers import QUANTIZATION_KEYS
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, part_names, scheme_with, shared_scheme
 from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
-from narrowcast._checkpoint.tensors.tensor import Tensor, swapped
+from narrowcast._checkpoint.tensors.tensor import Tensor, swapped, whole
 from narrowcast._checkpoint.tensors.windows import block_sides, count_blocks, grid_of
-from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Format, built_in_name
+from narrowcast._spec.formats import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, Format, IntFormat, built_in_name
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import FittedScheme, Scheme
 
 FLOAT_SCALES = (BFLOAT16, FLOAT16, FLOAT32)
+_MOST_JSON_BYTES = 1 << 16
 
 
 class UnfitError(Exception):
@@ -33,6 +38,10 @@ class Layout(ABC):
     """Its name in config.json."""
     part_suffixes: tuple[str, ...]
     """How the names of its scales and packed data end. One that belongs to no tensor is an orphan."""
+    calibration_suffixes: tuple[str, ...] = ()
+    """How the names of its scales for activations end, beyond the usual ones."""
+    has_plain_casts = False
+    """Whether an FP8 matrix with no scale may stand beside the scaled ones."""
 
     def is_part(self, entry: Entry) -> bool:
         return entry.name.endswith(self.part_suffixes)
@@ -44,6 +53,10 @@ class Layout(ABC):
     @abstractmethod
     def read(self, source: Source) -> Iterator[Tensor]:
         """Each scaled tensor, with one piece. Raises CheckpointError rather than guess."""
+
+    def markers(self, source: Source) -> list[Entry]:
+        """Entries that only describe the layout, and so are left out of any output."""
+        return []
 
     def activations(self, source: Source, tensors: Sequence[Tensor]) -> list[Activations]:
         """What the source declares for each of its scaled tensors."""
@@ -63,15 +76,24 @@ class WritableLayout(Layout):
     """Whether one checkpoint can have several schemes, or several settings for activations."""
     cuts_experts = False
     """Whether it stores each expert as a linear module of its own."""
-    holds_attention = False
-    """Whether its config can describe a quantized KV cache."""
+    scalar_shape: tuple[int, ...] = (1,)
+    """The shape that its loaders expect of a scale for activations."""
     holds_fitted = False
     """Whether it takes schemes with fitted scales, which may be negative."""
 
     def can_hold(self, scheme: Scheme) -> bool:
-        has_all_names = set(part_names(scheme)) <= set(self.written_parts)
-        is_of_its_kind = self.holds_fitted or not isinstance(scheme, FittedScheme)
-        return has_all_names and is_of_its_kind and self.adapt(scheme, BFLOAT16) is not None
+        if isinstance(scheme, FittedScheme) and not self.holds_fitted:
+            return False
+        adapted = self.adapt(scheme, BFLOAT16)
+        return adapted is not None and set(part_names(adapted)) <= set(self.written_parts)
+
+    def may_be_default(self, scheme: Scheme) -> bool:
+        """Whether a scheme that it holds may get this layout with neither `--layout` nor `--for`."""
+        return True
+
+    def can_hold_attention(self, attention: Attention) -> bool:
+        """Whether its config can describe such a KV cache."""
+        return False
 
     @abstractmethod
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
@@ -85,6 +107,18 @@ class WritableLayout(Layout):
     def config(self, outcome: Outcome) -> dict[str, Any]:
         """The quantization_config, without its quant_method."""
 
+    def description(self, outcome: Outcome) -> dict[str, Any]:
+        """The whole quantization_config."""
+        return {"quant_method": self.quant_method, **self.config(outcome)}
+
+    def config_fields(self, description: dict[str, Any]) -> dict[str, Any]:
+        """What the model's config gains."""
+        return {QUANTIZATION_KEYS[0]: description}
+
+    def side_documents(self, description: dict[str, Any]) -> dict[str, Any]:
+        """Further JSON files for a folder, by their names."""
+        return {}
+
     def declared(self, scheme: Scheme, wanted: Activations) -> Activations:
         """What its config would say of such weights' activations: `wanted`, if it can say that."""
         return WEIGHT_ONLY
@@ -92,6 +126,10 @@ class WritableLayout(Layout):
     def input_scale(self, module: str, scheme: Scheme) -> tuple[str, bool]:
         """The name of a module's scale for static activations, and whether it divides."""
         return f"{module}.input_scale", False
+
+    def attention_scale(self, attention: str, ending: str) -> str:
+        """The name of a scale of the KV cache, such as `k_scale`, given its attention module."""
+        return f"{attention}.{ending}"
 
     def metadata(self, pieces: Sequence[Storage]) -> dict[str, str]:
         """Header metadata for a file that holds these scaled pieces."""
@@ -103,7 +141,7 @@ def new_storage(
 ) -> Storage:
     """A storage to write. `names` has the name of the entry for each part but `data`. `options` are its fields.
 
-    Each part has its own dtype, except that E8M0 is stored as bytes. Each matrix of a stack has its own values.
+    Each part has its own dtype, but E8M0 and integers are bytes. Each matrix of a stack has its own values.
     """
     parts = {"data": data}
     for part, dtype, part_shape in _further_parts(scheme, shape):
@@ -118,11 +156,11 @@ def _further_parts(scheme: Scheme, shape: tuple[int, ...]) -> list[tuple[str, st
     _, rows, columns = count_blocks(grid, block_sides(scheme, grid))
     shapes = {"block": (*shape[:-2], rows, columns), "array": (*shape[:-2], 1)}
     # Equal schemes share this result, so it must not show a name that a user gave a format.
-    return [
-        (part.name, "uint8" if part.format == E8M0 else str(built_in_name(part.format)), shapes[part.per])
-        for part in parts_of(scheme)
-        if part.name != "data"
-    ]
+    return [(part.name, _dtype_of(part.format), shapes[part.per]) for part in parts_of(scheme) if part.name != "data"]
+
+
+def _dtype_of(format: Format) -> str:
+    return "uint8" if format == E8M0 or isinstance(format, IntFormat) else str(built_in_name(format))
 
 
 def with_block_parts_reshaped(storage: Storage, shape: tuple[int, ...]) -> Storage:
@@ -152,6 +190,33 @@ def linear_pieces(tensor: Tensor, model: Model) -> tuple[list[str], tuple[int, .
     return [tensor.name], shape, False
 
 
+def linear_tensors(source: Source, storages: Iterable[Storage]) -> Iterator[Tensor]:
+    """For tools that store each weight as (outputs, inputs), even GPT-2's Conv1D, whose own order is the reverse."""
+    architecture = Model(source, {}).architecture
+    conv1d_modules = architecture.endings("conv1d_modules") if architecture.has("conv1d") else ()
+    for storage in storages:
+        if len(storage.shape) == 2 and module_of(storage.name).endswith(conv1d_modules):
+            yield Tensor(storage.name, swapped(storage.shape), (storage,), transposed=True)
+        else:
+            yield whole(storage)
+
+
+def is_plain_integer_scheme(scheme: Scheme) -> bool:
+    """Whether it has signed integers, or unsigned ones with zero points of their own width.
+
+    ggml's schemes are not among them: each name stands for float16 scales exactly, which only its own files have.
+    """
+    element = scheme.element
+    if isinstance(scheme, FittedScheme):
+        return scheme.zero_point == element == IntFormat(element.bits, signed=False)
+    return element == IntFormat(element.bits)
+
+
+def check_not_embedding(tensor: Tensor, model: Model) -> None:
+    if model.role(tensor) == Role.EMBEDDING:
+        raise UnfitError("it is an embedding, and this layout describes only linear modules")
+
+
 def check_whole_groups(shape: tuple[int, ...], scheme: Scheme) -> None:
     if scheme.block and scheme.block[0] == 1 and scheme.block[1] > 0 and shape[-1] % scheme.block[1]:
         fitting = math.gcd(shape[-1], scheme.block[1])
@@ -171,6 +236,21 @@ def companion(source: Source, data: Entry, *names: str) -> Entry:
         if name in source.entries:
             return source.entries[name]
     raise data.fault(f"holds scaled codes, but {names[0]} is missing")
+
+
+def check_entry(entry: Entry, dtypes: Sequence[str], shape: tuple[int, ...]) -> Entry:
+    """Returns it, if it has one of the dtypes and the shape."""
+    if entry.dtype not in dtypes or entry.shape != shape:
+        wanted = f"{' or '.join(map(entry.label, dtypes))} {list(shape)}"
+        raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, and must be {wanted}")
+    return entry
+
+
+def json_in(entry: Entry) -> dict[str, Any]:
+    """The object in a tensor that holds the bytes of a short JSON text."""
+    if entry.dtype != "uint8" or not 0 < entry.size <= _MOST_JSON_BYTES:
+        raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, and must be the bytes of a short JSON text")
+    return parse_object(read_whole(entry).tobytes(), f"{entry.path}: tensor {shortened(entry.name)}")
 
 
 def read_storage(

@@ -9,7 +9,7 @@ from narrowcast._checkpoint.disk.json_documents import check_item_count, nesting
 from narrowcast._checkpoint.layouts.base import Layout
 from narrowcast._checkpoint.layouts.native import METADATA_KEY, Native
 from narrowcast._checkpoint.layouts.table import LAYOUTS
-from narrowcast._checkpoint.layouts.unsupported import refuse_unknown_parts, refuse_unsupported
+from narrowcast._checkpoint.layouts.unsupported import refuse_left_overs, refuse_unknown_parts, refuse_unsupported
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import plain
 from narrowcast._checkpoint.tensors.tensor import ORIGINS_KEY, Tensor, restore_origins, whole
@@ -35,12 +35,14 @@ def read_checkpoint(source: Source) -> Checkpoint:
     layout = _find_layout(source)
     scaled = list(layout.read(source)) if layout else []
     used = {entry.name for tensor in scaled for entry in tensor.entries}
+    used.update(entry.name for entry in (layout.markers(source) if layout else ()))
     rest = [entry for name, entry in source.entries.items() if name not in used]
     # Our own layout lists what is scaled, so any other tensor beside it is just what it seems.
-    is_foreign = bool(layout) and not isinstance(layout, Native)
-    calibration = [entry for entry in rest if is_foreign and _CALIBRATION.search(entry.name)]
-    rest = [entry for entry in rest if not (is_foreign and _CALIBRATION.search(entry.name))]
-    _refuse_orphans(source, rest, needs_scales=is_foreign)
+    foreign = None if isinstance(layout, Native) else layout
+    calibration = [entry for entry in rest if foreign and _is_calibration(entry, foreign)]
+    rest = [entry for entry in rest if not (foreign and _is_calibration(entry, foreign))]
+    refuse_left_overs(source, rest)
+    _refuse_orphans(source, rest, foreign)
     if not isinstance(layout, Native):
         refuse_unknown_parts(scaled, [entry for entry in rest if not _CALIBRATION.search(entry.name)])
     pieces = _by_name((tensor.pieces[0].name, tensor) for tensor in (*scaled, *(whole(plain(e)) for e in rest)))
@@ -51,6 +53,10 @@ def read_checkpoint(source: Source) -> Checkpoint:
             raise nesting_fault(f"{header.path}: the {ORIGINS_KEY} metadata") from None
     ordered = sorted(pieces.values(), key=lambda tensor: (tensor.pieces[0].data.path, tensor.pieces[0].data.offset))
     return Checkpoint(source, layout, _by_name((tensor.name, tensor) for tensor in ordered), calibration)
+
+
+def _is_calibration(entry: Entry, layout: Layout) -> bool:
+    return bool(_CALIBRATION.search(entry.name)) or entry.name.endswith(layout.calibration_suffixes)
 
 
 def _find_layout(source: Source) -> Layout | None:
@@ -69,7 +75,7 @@ def _by_name(pairs: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     return tensors
 
 
-def _refuse_orphans(source: Source, entries: list[Entry], *, needs_scales: bool) -> None:
+def _refuse_orphans(source: Source, entries: list[Entry], foreign: Layout | None) -> None:
     """Codes that were taken for values, or a scale that was left unapplied, would be wrong weights in silence."""
     for entry in entries:
         if any(layout.is_part(entry) for layout in LAYOUTS):
@@ -81,5 +87,5 @@ def _refuse_orphans(source: Source, entries: list[Entry], *, needs_scales: bool)
             endings = ("scale", "scales", "weight.scale", "weight_scales", "_scale", ".scale")
             if scale := next((stem + ending for ending in endings if stem + ending in source.entries), None):
                 raise entry.fault(f"is scaled by {scale} in a way that cannot be read")
-            if needs_scales:
+            if foreign and not (foreign.has_plain_casts and entry.float_format):
                 raise entry.fault(f"holds {entry.dtype_label} codes, but its scale is missing")

@@ -14,6 +14,7 @@ from narrowcast._checkpoint.layouts.base import (
     check_whole_groups,
     companion,
     declared_block,
+    is_plain_integer_scheme,
     linear_pieces,
     new_storage,
     read_storage,
@@ -22,14 +23,15 @@ from narrowcast._checkpoint.layouts.base import (
     with_tensor_scale,
 )
 from narrowcast._checkpoint.layouts.compressed_tensors_config import MICROSCALED, format_of, quantization_config
+from narrowcast._checkpoint.layouts.compressed_tensors_storage import in_words, with_zero_point_entry
 from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.source import Source
-from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with, with_zero_points
+from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
+from narrowcast._checkpoint.tensors.words import word_count
 from narrowcast._spec.formats import E2M1, E2M3, E4M3, E8M0, INT8, Format, IntFormat
-from narrowcast._spec.numbers import ceiling_divide
 from narrowcast._spec.parts import packed_shape
 from narrowcast._spec.schemes import Scheme
 
@@ -38,7 +40,7 @@ _READABLE_FORMATS = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense", None),
 )
 
-_PART_ENDINGS = {"scales": "weight_scale", "tensor_scale": "weight_global_scale"}
+_PART_ENDINGS = {"scales": "weight_scale", "tensor_scale": "weight_global_scale", "zero_points": "weight_zero_point"}
 """What follows the module's name, for each part that is written beside the data."""
 
 
@@ -62,9 +64,9 @@ class _Group(NamedTuple):
 class CompressedTensors(WritableLayout):
     name = quant_method = "compressed-tensors"
     part_suffixes = (".weight_packed", "weight_scale", ".weight_global_scale", ".weight_zero_point", ".weight_shape")
-    holds = "nvfp4, mxfp4, mxfp6_e2m3, mxfp8, and E4M3 or integers with float scales"
+    holds = "nvfp4, mxfp4, mxfp6_e2m3, mxfp8, uint4_group, and E4M3 or integers with float scales"
     written_parts = ("data", *_PART_ENDINGS)
-    mixes_schemes = cuts_experts = holds_attention = True
+    mixes_schemes = cuts_experts = holds_fitted = True
 
     def read(self, source: Source) -> Iterator[Tensor]:
         groups = _groups(source)
@@ -84,12 +86,15 @@ class CompressedTensors(WritableLayout):
         groups = tuple(group for group in _listed_groups(source) if not group.get("weights"))
         return Attention(kv_cache if isinstance(kv_cache, dict) else None, groups)
 
+    def can_hold_attention(self, attention: Attention) -> bool:
+        return True
+
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
         if scheme in MICROSCALED:
             return scheme
         element, (rows, columns) = scheme.element, scheme.block or (1, -1)
         is_fp8 = element == E4M3 and (rows == 1 or min(rows, columns) > 0)
-        is_integer = element == IntFormat(element.bits) and rows == 1
+        is_integer = is_plain_integer_scheme(scheme) and rows == 1
         if scheme.scale not in FLOAT_SCALES or not (is_fp8 or is_integer):
             return None
         # Loaders round scales to the model's dtype, so the codes must be chosen for scales so rounded.
@@ -101,8 +106,8 @@ class CompressedTensors(WritableLayout):
     def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         names, shape, transposed = linear_pieces(tensor, model)
         check_whole_groups(shape, scheme)
-        in_words = format_of(scheme, activations) == "pack-quantized"
-        pieces = tuple(_store(module_of(name), shape, scheme, in_words) for name in names)
+        has_words = format_of(scheme, activations) == "pack-quantized"
+        pieces = tuple(_store(module_of(name), shape, scheme, has_words) for name in names)
         return Tensor(tensor.name, tensor.shape, pieces, transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:
@@ -201,23 +206,8 @@ def _read(source: Source, module: str, data: Entry, groups: list[_Group]) -> Sto
     if not is_symmetric:
         zero_points = companion(source, data, f"{module}.weight_zero_point")
     if zero_points:
-        storage = _with_zero_points(storage, zero_points)
-    return replace(storage, biased=data.dtype == "int32", shape_entry=shape_entry)
-
-
-def _with_zero_points(storage: Storage, entry: Entry) -> Storage:
-    assert storage.scheme
-    matrices, rows, columns = storage.block_grid
-    if entry.dtype == "int32":
-        rows = _word_count(rows, storage.scheme.element.bits)
-    if entry.size != matrices * rows * columns or entry.dtype not in ("int32", "int8", E4M3.name):
-        raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, which does not fit its scales")
-    return replace(storage, scheme=with_zero_points(storage.scheme), parts={**storage.parts, "zero_points": entry})
-
-
-def _word_count(values: int, bits: int) -> int:
-    """How many int32 hold that many packed integers."""
-    return ceiling_divide(values * bits, 32)
+        storage = with_zero_point_entry(storage, zero_points)
+    return in_words(storage, shape_entry) if shape_entry else storage
 
 
 def _elements(
@@ -241,7 +231,7 @@ def _elements(
     if stored.dtype not in ("int64", "int32") or stored.shape != (len(data.shape),):
         raise stored.fault(f"is {stored.dtype_label} {list(stored.shape)}, which is not the shape of a weight")
     shape = tuple(read_whole(stored).view(stored.tagged_dtype).tolist())
-    widths = [bits for bits in range(2, 9) if shape and data.shape == (*shape[:-1], _word_count(shape[-1], bits))]
+    widths = [bits for bits in range(2, 9) if shape and data.shape == (*shape[:-1], word_count(shape[-1], bits))]
     declared = [group.bits for group in groups if not group.is_float and group.bits in widths]
     if not declared and (groups or len(widths) != 1):
         raise data.fault(f"has shape {list(data.shape)}, which fits no one integer width for a weight of {list(shape)}")
@@ -256,17 +246,20 @@ def _undeclared_blocks(shape: tuple[int, ...], scales: Entry) -> list[BlockShape
     return [None, (1, -1), *(groups if is_rows else ()), (128, 128)]
 
 
-def _store(module: str, shape: tuple[int, ...], scheme: Scheme, in_words: bool) -> Storage:
+def _store(module: str, shape: tuple[int, ...], scheme: Scheme, has_words: bool) -> Storage:
     element = scheme.element
-    if in_words:
-        data = Entry(f"{module}.weight_packed", "int32", (*shape[:-1], _word_count(shape[-1], element.bits)))
+    if has_words:
+        data = Entry(f"{module}.weight_packed", "int32", (*shape[:-1], word_count(shape[-1], element.bits)))
     elif element.bits == 8:
         data = Entry(f"{module}.weight", element.name, shape)
     else:
         data = Entry(f"{module}.weight_packed", "uint8", packed_shape(scheme.element, shape))
     names = {part: f"{module}.{ending}" for part, ending in _PART_ENDINGS.items()}
-    shape_entry = Entry(f"{module}.weight_shape", "int64", (len(shape),)) if in_words else None
-    storage = new_storage(
-        f"{module}.weight", shape, scheme, data, names, divides=True, biased=in_words, shape_entry=shape_entry
-    )
-    return storage if scheme.block else with_block_parts_reshaped(storage, (*shape[:-2], 1))
+    storage = new_storage(f"{module}.weight", shape, scheme, data, names, divides=True)
+    if not scheme.block:
+        storage = with_block_parts_reshaped(storage, (*shape[:-2], 1))
+    if "zero_points" in storage.parts:
+        _, rows, columns = storage.block_grid
+        words = Entry(names["zero_points"], "int32", (*shape[:-2], word_count(rows, element.bits), columns))
+        storage = replace(storage, parts={**storage.parts, "zero_points": words})
+    return in_words(storage, Entry(f"{module}.weight_shape", "int64", (len(shape),))) if has_words else storage

@@ -14,7 +14,7 @@ from narrowcast._checkpoint.models.model import Role, module_of
 from narrowcast._checkpoint.tensors.scheme_names import block_kind
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E8M0, INT8, IntFormat
-from narrowcast._spec.schemes import SCHEMES, Scheme
+from narrowcast._spec.schemes import SCHEMES, Scheme, is_symmetric
 
 MICROSCALED = {
     SCHEMES["nvfp4"]: "nvfp4-pack-quantized",
@@ -63,13 +63,15 @@ def _weights(scheme: Scheme) -> dict[str, Any]:
     weights: dict[str, Any] = {
         "num_bits": scheme.element.bits,
         "type": "int" if isinstance(scheme.element, IntFormat) else "float",
-        "symmetric": True,
+        "symmetric": is_symmetric(scheme),
         "dynamic": False,
         "strategy": "tensor_group" if scheme.two_level else kind,
         "group_size": scheme.block[1] if scheme.block and kind == "group" else None,
     }
     if scheme.block and kind == "block":
         weights["block_structure"] = list(scheme.block)
+    if not is_symmetric(scheme):
+        weights["zp_dtype"] = "torch.int8"
     if scheme in MICROSCALED:
         weights["scale_dtype"] = "torch.uint8" if scheme.scale == E8M0 else "torch.float8_e4m3fn"
     return weights
@@ -106,7 +108,7 @@ def _named(outcome: Outcome, tensors: Sequence[Tensor]) -> list[str]:
         return []
     chosen = {tensor.name for tensor in tensors}
     others = [tensor for tensor in (*outcome.scaled, *outcome.unscaled_matrices) if tensor.name not in chosen]
-    names = list(dict.fromkeys(name for tensor in tensors for name in _runtime_names(outcome, tensor)))
+    names = list(dict.fromkeys(name for tensor in tensors for name in outcome.runtime_names(tensor)))
     taken = _taken_endings(outcome, others, names)
     endings = {name: _unique_ending(name, taken) for name in names}
     # A name that is itself the ending of another module's can only be given whole.
@@ -170,21 +172,15 @@ def _tower_pattern(outcome: Outcome) -> list[str]:
     if not found and not model.has_tower_config:
         return []
     towers = dict.fromkeys([*found, *model.architecture.listed("tower_names", "transformers")])
-    scaled = [f".{name}." for tensor in outcome.scaled for name in _runtime_names(outcome, tensor)]
+    scaled = [f".{name}." for tensor in outcome.scaled for name in outcome.runtime_names(tensor)]
     unscaled = [tower for tower in towers if not any(f".{tower}." in name for name in scaled)]
     return [rf"{_ANY_PREFIX}({'|'.join(map(re.escape, unscaled))})(\.|$)"] if unscaled else []
-
-
-def _runtime_names(outcome: Outcome, tensor: Tensor) -> list[str]:
-    modules = [module_of(piece.name) for piece in tensor.pieces]
-    modules += [alias for module in modules for alias in outcome.model.aliases(module)]
-    return [*modules, *(joined for module in modules for joined in outcome.fusion.joined_names(module))]
 
 
 def _taken_endings(outcome: Outcome, tensors: Sequence[Tensor], modules: Sequence[str]) -> set[str]:
     """The endings of the tensors' modules. Only a name with the same last segment can share one with `modules`."""
     lasts = {module.rpartition(".")[2] for module in modules}
-    names = (name for tensor in tensors for name in _runtime_names(outcome, tensor))
+    names = (name for tensor in tensors for name in outcome.runtime_names(tensor))
     return {ending for name in names if name.rpartition(".")[2] in lasts for ending in _endings(name)}
 
 

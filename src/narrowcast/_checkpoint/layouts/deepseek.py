@@ -12,8 +12,8 @@ from narrowcast._checkpoint.layouts.activations import (
     dynamic_activations,
 )
 from narrowcast._checkpoint.layouts.base import (
-    UnfitError,
     WritableLayout,
+    check_not_embedding,
     declared_block,
     linear_pieces,
     new_storage,
@@ -23,7 +23,7 @@ from narrowcast._checkpoint.layouts.base import (
     with_block_parts_reshaped,
 )
 from narrowcast._checkpoint.layouts.outcome import Outcome
-from narrowcast._checkpoint.models.model import Model, Role, module_of
+from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with
 from narrowcast._checkpoint.tensors.storage import Storage
@@ -37,7 +37,7 @@ class DeepSeek(WritableLayout):
     quant_method = "fp8"
     part_suffixes = ("_scale_inv",)
     holds = "fp8_block and fp8_tensor, their _fnuz forms, and fp8_block_ue8m0"
-    cuts_experts = holds_attention = True
+    cuts_experts = True
 
     def is_part(self, entry: Entry) -> bool:
         return super().is_part(entry) or (entry.name.endswith(".scale") and entry.dtype == E8M0.name)
@@ -68,6 +68,9 @@ class DeepSeek(WritableLayout):
     def attention(self, source: Source) -> Attention:
         return stored_kv_cache(source)
 
+    def can_hold_attention(self, attention: Attention) -> bool:
+        return True
+
     def adapt(self, scheme: Scheme, model_format: Format) -> Scheme | None:
         has_tiles_or_one_scale = scheme.block is None or min(scheme.block) >= 2
         if scheme.element not in (E4M3, E4M3FNUZ) or scheme.scale == E4M3 or not has_tiles_or_one_scale:
@@ -83,8 +86,7 @@ class DeepSeek(WritableLayout):
 
     def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
         names, shape, transposed = linear_pieces(tensor, model)
-        if model.role(tensor) == Role.EMBEDDING:
-            raise UnfitError("it is an embedding, and this layout describes only linear modules")
+        check_not_embedding(tensor, model)
         if len(shape) == 3:
             # A stack keeps its name here, so loaders expect its own axis order.
             shape, transposed = tensor.shape, False

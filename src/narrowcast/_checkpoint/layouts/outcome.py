@@ -44,6 +44,12 @@ class Outcome:
     def group_of(self) -> dict[str, Group]:
         return {tensor.name: group for group in self.groups for tensor in group.tensors}
 
+    def runtime_names(self, tensor: Tensor) -> list[str]:
+        """The tensor's modules under every name that a runtime gives them, or the layers that it fuses them into."""
+        modules = [module_of(piece.name) for piece in tensor.pieces]
+        modules += [alias for module in modules for alias in self.model.aliases(module)]
+        return [*modules, *(joined for module in modules for joined in self.fusion.joined_names(module))]
+
     def layers(self, *, fuses: bool) -> list[Layer]:
         """The output's weights as a runtime's layers."""
         return self._fused_layers if fuses else self.fusion.layers(self._weights, fuses=False)

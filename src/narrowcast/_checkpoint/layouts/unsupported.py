@@ -1,12 +1,12 @@
 """Quantized checkpoints that cannot be read. They are refused by name, since a guess would give wrong weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Entry, Header
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.layouts.comfyui import declared_layers
+from narrowcast._checkpoint.layouts.comfyui_layers import declared_layers
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
 from narrowcast._checkpoint.sources.markers import (
     COMFYUI_KEY,
@@ -18,17 +18,16 @@ from narrowcast._checkpoint.sources.markers import (
     is_config_marker,
     is_header_marker,
     is_torchao_record,
+    objects_in,
 )
 from narrowcast._checkpoint.sources.side_files import PROVENANCE_FILE
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.tensor import Tensor
 
-_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "hqq": "HQQ", "aqlm": "AQLM"}
+_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "mlx": "MLX", "hqq": "HQQ", "aqlm": "AQLM"}
 
 # For each method, the endings of tensor names that only it uses.
 _METHOD_TENSORS = {
-    "GPTQ or AWQ": r"qweight|qzeros|g_idx",
-    "bitsandbytes": r"weight\.(absmax|quant_map|quant_state\..*)|SCB",
     "reordered groups (actorder)": r"weight_g_idx",
     "rotations": r"hadamard_matrix|had_(left|right)",
     "AWQ smoothing": r"pre_quant_scale",
@@ -36,14 +35,17 @@ _METHOD_TENSORS = {
     "ExLlama": r"q_invperm|trellis",
     "Quanto": r"weight\._(data|scale).*",
     "torchao": r"_weight_(qdata|scale)",
-    "ComfyUI's scaled FP8": r"scale_weight|scale_input|scaled_fp8|comfy_quant",
     "Nunchaku's SVDQuant": r"wscales|wcscales|wtscale|wzeros",
     "ModelOpt's own state": r"weight_quantizer\._(double_)?scale|svdquant_lora_[ab]",
     "ModelSlim": r"deq_scale|quant_bias",
     "torch.ao": r"_packed_params\..*",
 }
-_PATTERNS = {method: re.compile(rf"(^|\.)({pattern})$") for method, pattern in _METHOD_TENSORS.items()}
-_ANY_PATTERN = re.compile(rf"(?:^|\.)({'|'.join(_METHOD_TENSORS.values())})$")
+# The same for methods that are read. Such a tensor is a fault only if the checkpoint's layout had no use for it.
+_LEFT_OVER_TENSORS = {
+    "GPTQ or AWQ": r"qweight|qzeros|g_idx",
+    "bitsandbytes": r"weight\.((nested_)?(absmax|quant_map)|quant_state\..*)|SCB",
+    "ComfyUI's scaled FP8": r"scale_weight|scale_input|scaled_fp8|comfy_quant",
+}
 # Ordinary models have float parameters of these names too.
 _COMMON_NAMES = ("W_q", "scale_input", "quant_bias")
 
@@ -57,6 +59,7 @@ _REARRANGING_OPTION = re.compile(r"swizzl|nibble|rotat|hadamard|permut|interleav
 _PLAIN_ORDERS = ("linear", "row_major", "none")
 # vLLM's table of fused layers, which some tools save with the config.
 _HARMLESS_OPTIONS = ("packed_modules_mapping",)
+_USUAL_OPTIONS = {"pack_dtype": "int32"}
 _KNOWN_WEIGHT_FIELDS = (
     *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic", "actorder"),
     *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
@@ -65,7 +68,7 @@ _KNOWN_STRATEGIES = (None, "tensor", "channel", "group", "tensor_group", "block"
 
 # Beside a weight that holds codes, such a tensor takes part in its value.
 _PART = re.compile(
-    r"(w_?|weight[._].*)?(zeros?|zero_points?|zp|absmax|codebooks?|lut|(smooth|hadamard|rotation|quant).*)"
+    r"(w_?|weight[._].*)?(zeros?|zero_points?|zp|absmax|codebooks?|lut|signs|(smooth|hadamard|rotation|quant).*)"
     r"|weight[._].*(scale|offset|min|max|bias|perm|idx|table).*"
 )
 _SCALE = re.compile(r"(?!(dora|logit|layer)_).*scal(e|ing).*")
@@ -82,12 +85,8 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
     methods = _unknown_in(source.quantization, known_methods) if is_ours else _unreadable_methods(source, known_methods)
     for method in methods:
         raise source.fault(f"is quantized with {shortened(method)}, which cannot be read")
-    for name, entry in source.entries.items():
-        if _ANY_PATTERN.search(name) and not _is_ordinary_parameter(source, entry):
-            method = next(method for method, pattern in _PATTERNS.items() if pattern.search(name))
-            raise entry.fault(f"shows quantization with {method}, which cannot be read")
-        if entry.dtype == "uint32" and f"{name.removesuffix('.weight')}.scales" in source.entries:
-            raise entry.fault("shows quantization with MLX, which cannot be read")
+    for entry, method in _shown_methods(source, source.entries.values(), _METHOD_TENSORS):
+        raise entry.fault(f"shows quantization with {method}, which cannot be read")
     if is_ours:
         return
     declared_layers(source)  # Raises for ComfyUI options that cannot be read.
@@ -95,6 +94,25 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
     if any(map(_may_be_codes, source.entries.values())):
         for marker in _unknown_markers(source):
             raise source.fault(f"declares quantization with {shortened(marker)}, which cannot be read")
+
+
+def refuse_left_overs(source: Source, rest: list[Entry]) -> None:
+    """Refuse the tensors of a method that can be read, where no layout has claimed them."""
+    for entry, method in _shown_methods(source, rest, _LEFT_OVER_TENSORS):
+        raise entry.fault(
+            f"shows quantization with {method}, but the config or the tensors that go with it are missing"
+        )
+    for entry in rest:
+        if entry.dtype == "uint32" and f"{entry.name.removesuffix('.weight')}.scales" in source.entries:
+            raise entry.fault("shows quantization with MLX, but no config gives its bits and its group size")
+
+
+def _shown_methods(source: Source, entries: Iterable[Entry], methods: dict[str, str]) -> Iterator[tuple[Entry, str]]:
+    """Each entry whose name shows one of the methods, with that method."""
+    any_method = re.compile(rf"(?:^|\.)({'|'.join(methods.values())})$")
+    for entry in entries:
+        if (match := any_method.search(entry.name)) and not _is_ordinary_parameter(source, entry):
+            yield entry, next(method for method, pattern in methods.items() if re.fullmatch(pattern, match[1]))
 
 
 def refuse_unknown_parts(scaled: list[Tensor], rest: list[Entry]) -> None:
@@ -134,12 +152,12 @@ def _may_be_codes(entry: Entry) -> bool:
 
 def _unreadable_methods(source: Source, known_methods: list[str]) -> Iterator[str]:
     sections = config_sections(source.config)
-    for section in sections:
-        value = section.get("quantization")
-        if isinstance(value, dict) and value.keys() >= {"bits", "group_size"} and "quant_method" not in value:
-            yield "MLX"
+    method = source.quantization.get("quant_method")
     for description in (source.quantization, *described_in(source.config, str(source.path))):
         yield from _unknown_in(description, known_methods)
+        other = description.get("quant_method")
+        if other != method and "mlx" in (method, other):
+            yield " and also ".join(_METHOD_NAMES.get(str(each), str(each)) for each in (method, other))
     for section in sections:
         for key, value in section.items():
             if is_config_marker(key, value) and not _is_understood(source, key, value):
@@ -155,8 +173,6 @@ def _unknown_in(description: dict[str, Any], known_methods: list[str]) -> Iterat
 def _unknown_method(description: dict[str, Any], known_methods: list[str]) -> str | None:
     if method := description.get("quant_method"):
         return None if method in known_methods else _METHOD_NAMES.get(str(method), str(method))
-    if description.get("load_in_4bit") or description.get("load_in_8bit"):
-        return "bitsandbytes"
     # Early ModelOpt configs name no method. Their tensors tell.
     if not description or "quant_algo" in description:
         return None
@@ -164,13 +180,16 @@ def _unknown_method(description: dict[str, Any], known_methods: list[str]) -> st
 
 
 def _unknown_options(description: dict[str, Any]) -> Iterator[str]:
-    groups = _objects_in(description.get("config_groups"))
+    is_mlx = description.get("quant_method") == "mlx"
+    groups = objects_in(description.get("config_groups"))
     nested = description.get("quantization")
-    layers = _objects_in(description.get("quantized_layers"))
+    layers = objects_in(description.get("quantized_layers"))
     for section in (description, *groups, *layers, nested if isinstance(nested, dict) else {}):
         for key, value in section.items():
-            is_set = value and value not in _PLAIN_ORDERS
-            if is_set and _REARRANGING_OPTION.search(key) and key not in _HARMLESS_OPTIONS:
+            is_set = value and value not in (*_PLAIN_ORDERS, _USUAL_OPTIONS.get(key))
+            # MLX has a key for each module with settings of its own.
+            is_option = key not in _HARMLESS_OPTIONS and not (is_mlx and isinstance(value, dict))
+            if is_set and is_option and _REARRANGING_OPTION.search(key):
                 yield f"the option {key} = {value}"
     if description.get("quant_method") == "compressed-tensors":
         for weights in (group["weights"] for group in groups if isinstance(group.get("weights"), dict)):
@@ -181,15 +200,12 @@ def _unknown_options(description: dict[str, Any]) -> Iterator[str]:
                     yield f"the option {key} = {value}"
 
 
-def _objects_in(table: Any) -> list[dict[str, Any]]:
-    return [value for value in table.values() if isinstance(value, dict)] if isinstance(table, dict) else []
-
-
 def _is_understood(source: Source, key: str, value: Any) -> bool:
     """Whether a marker says only what the layout's description, or the dtypes, say already."""
     method = source.quantization.get("quant_method")
     if isinstance(value, dict):
         is_description = key == "quantization" and bool(value.keys() & {"qformat_weight", "quant_method"})
+        is_description |= key == "quantization" and method == "mlx"
         return is_description or (method is not None and value.get("quant_method") == method)
     # ChatGLM's int8 is plain codes with a scale for each row. Its int4 has the same dtype, and is packed.
     if key == "quantization_bit":
@@ -213,7 +229,11 @@ def _unknown_markers(source: Source) -> Iterator[str]:
 
 def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
     is_mlx = header.metadata.get("format") == "mlx"
-    if is_mlx and any(entry.dtype == "uint32" and _may_be_codes(entry) for entry in header.entries):
+    if (
+        is_mlx
+        and not source.quantization
+        and any(entry.dtype == "uint32" and _may_be_codes(entry) for entry in header.entries)
+    ):
         yield "MLX"
     for key, value in header.metadata.items():
         if is_torchao_record(value) and value != '{"_type": "Tensor"}':

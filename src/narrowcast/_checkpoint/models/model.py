@@ -142,6 +142,10 @@ class Model:
             return Role.EMBEDDING
         return Role.ROUTER if matches("routers", module) else Role.LINEAR
 
+    def spans_vocabulary(self, tensor: Tensor) -> bool:
+        """Whether it is the token embedding or the output head of a language model."""
+        return self.role(tensor) in (Role.EMBEDDING, Role.HEAD) and tensor.shape[0] in self._vocabulary_sizes
+
     def is_tied(self, tensor: Tensor) -> bool:
         """Whether the loader makes this tensor serve as both the token embedding and the output head."""
         # transformers leaves the setting out of a config where it is true.
@@ -222,6 +226,19 @@ class Model:
             self._experts_modules[tensor.name] = self._find_experts_module(tensor)
         return self._experts_modules[tensor.name]
 
+    def expert_count(self, tensor: Tensor) -> int:
+        """How many experts there are in the layer to which a stack or one expert's weight belongs."""
+        return (
+            tensor.shape[0] if self.role(tensor) == Role.EXPERTS else self._expert_counts[self.experts_module(tensor)]
+        )
+
+    @cached_property
+    def _expert_counts(self) -> Counter[str | None]:
+        counts: Counter[str | None] = Counter()
+        for match in filter(None, map(self._separate_expert.match, self.tensors)):
+            counts[match["module"]] = max(counts[match["module"]], int(match["index"]) + 1)
+        return counts
+
     def _find_experts_module(self, tensor: Tensor) -> str | None:
         role = self.role(tensor)
         if role == Role.EXPERTS:
@@ -233,7 +250,7 @@ class Model:
     @cached_property
     def _separate_expert(self) -> re.Pattern[str]:
         lists = "|".join(map(re.escape, self.architecture.listed("expert_lists")))
-        return re.compile(rf"(?P<module>(.*\.)?({lists}))\.\d+\.")
+        return re.compile(rf"(?P<module>(.*\.)?({lists}))\.(?P<index>\d+)\.")
 
     def aliases(self, module: str) -> list[str]:
         """The other names that runtimes give a module. A quantization_config is matched against those."""

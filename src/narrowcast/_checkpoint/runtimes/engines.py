@@ -19,6 +19,8 @@ def vllm_findings(outcome: Outcome) -> Iterator[Verdict]:
     model = outcome.model
     if outcome.split_scales:
         yield fails("it fuses layers that have different tensor scales here, and needs one")
+    if outcome.layout in ("gptq", "modelopt") and (len(outcome.groups) > 1 or model.kind == ModelKind.MISTRAL):
+        yield unknown("its names for the layers were traced in this layout only for one scheme, and a config.json")
     if model.kind == ModelKind.MISTRAL and model.settings("moe"):
         yield unknown("its names for a mixture of experts in Mistral's own format were not traced")
     for group in outcome.groups:

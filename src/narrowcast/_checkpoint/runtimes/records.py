@@ -100,8 +100,10 @@ class Runtime:
     """The layouts for which the architecture table's `expert_modules` holds. With any other it needs stacks."""
     model_formats: Mapping[tuple[str, str], Format] = field(default_factory=dict)
     """By layout and `family_of`: the one format in which it can run a model with such weights, if there is only one."""
-    no_writer: str | None = None
-    """What to do instead, if narrowcast cannot convert for it."""
+    needs_folder: bool = True
+    """Whether it builds a model from the config beside the weights. If not, it goes by one file alone."""
+    quantizes_vocabulary: bool = False
+    """Whether `--for` quantizes the token embedding and the output head too, as the runtime's own converter does."""
 
     layouts: tuple[str, ...] = ()
     """Those that `--for` chooses from, the preferred one first."""

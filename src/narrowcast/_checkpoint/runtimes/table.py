@@ -5,6 +5,7 @@ What holds for only some models is in models/architectures.toml.
 
 from narrowcast._checkpoint.models.model import ModelKind
 from narrowcast._checkpoint.runtimes import engines, hugging_face
+from narrowcast._checkpoint.runtimes.comfyui import COMFYUI
 from narrowcast._checkpoint.runtimes.layer_rules import (
     equal_tiles,
     fused_tiles,
@@ -14,11 +15,12 @@ from narrowcast._checkpoint.runtimes.layer_rules import (
     whole_tiles,
 )
 from narrowcast._checkpoint.runtimes.llama_cpp import LLAMA_CPP
+from narrowcast._checkpoint.runtimes.mlx import MLX
 from narrowcast._checkpoint.runtimes.records import Row, Runtime, fails, runs, unknown
 from narrowcast._spec.formats import BFLOAT16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from narrowcast._spec.schemes import Scheme
 
-CT, DEEPSEEK, GPT_OSS = "compressed-tensors", "deepseek", "gpt-oss"
+CT, DEEPSEEK, GPT_OSS, GPTQ, MODELOPT = "compressed-tensors", "deepseek", "gpt-oss", "gptq", "modelopt"
 
 _TILES = ((128, 128),)
 _MARLIN_GROUPS = ((1, 32), (1, 64), (1, 128))
@@ -39,6 +41,9 @@ _SCALE_NAME = fails("without tiles it looks for weight_scale, and this layout ha
 _FNUZ = fails("it expects E4M3FN, and rounds FNUZ codes to that; on MI300 it makes FNUZ by itself")
 _UNTRACED = unknown("its kernel for this scheme checks shapes in compiled code, which was not read")
 _ONLY_EXPERTS = fails("this layout holds only experts")
+_ONLY_SYMMETRIC = fails("its GPTQ kernels take only symmetric weights; compressed-tensors may have zero points")
+_NEEDS_INPUT_SCALES = fails("in this layout it needs each layer's input scale, which only calibration gives")
+_NEEDS_GPTQMODEL = unknown("it hands this layout to the packages optimum and gptqmodel, which were not run")
 
 _ONLY_FOR_GPT_OSS = {GPT_OSS: ("interleaved_experts", "it reads the gpt-oss layout only for gpt-oss")}
 
@@ -70,7 +75,8 @@ VLLM = Runtime(
         Row(CT, "int8_channel int8_tensor", runs(75, rocm=True), _NOT_STATIC, ("static",)),
         Row(CT, "int[48]_channel", runs(75), runs(75), ("none",)),
         Row(CT, "int[48]_group", runs(75, rocm=True), runs(75, rocm=True), ("none",), _MARLIN_GROUPS),
-        Row(CT, "int?_group int?_channel", _UNTRACED, _UNTRACED),
+        Row(CT, "uint4_group", runs(75), runs(75), ("none",), _MARLIN_GROUPS),
+        Row(CT, "*int?_group *int?_channel", _UNTRACED, _UNTRACED),
         Row(CT, "nvfp4", runs(75), runs(75)),
         Row(CT, "mxfp4", runs(80, rocm=True), runs(80)),
         Row(CT, "mxfp8", runs(75, rocm=True), runs(75, rocm=True)),
@@ -85,6 +91,13 @@ VLLM = Runtime(
         Row(DEEPSEEK, "*_fnuz", _FNUZ, _FNUZ),
         Row(DEEPSEEK, "fp8_tensor", _SCALE_NAME, _SCALE_NAME),
         Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs(80, rocm=True)),
+        Row(GPTQ, "int[48]_group", runs(75), runs(75), blocks=_MARLIN_GROUPS),
+        Row(GPTQ, "int[48]_channel", runs(75), _UNTRACED),
+        Row(GPTQ, "uint*", _ONLY_SYMMETRIC, _ONLY_SYMMETRIC),
+        Row(MODELOPT, "nvfp4", runs(75), runs(75)),
+        Row(MODELOPT, "fp8_tensor", runs(80), runs(80), ("static",)),
+        Row(MODELOPT, "fp8_tensor", _NEEDS_INPUT_SCALES, _NEEDS_INPUT_SCALES),
+        Row(MODELOPT, "fp8_channel mxfp8", runs(80), unknown("its loader for such experts was not traced")),
     ),
     otherwise=_NO_KERNEL,
     casts=_FP8_FORMATS,
@@ -121,6 +134,7 @@ SGLANG = Runtime(
         Row(CT, "int8_channel", runs(80), fails("it has no int8 arithmetic for experts"), ("dynamic", "static")),
         Row(CT, "int[48]_channel", runs(80, rule=unpadded_marlin), runs(80), ("none",)),
         Row(CT, "int[48]_group", runs(80, rule=unpadded_marlin), runs(80, rocm=True), ("none",), _MARLIN_GROUPS),
+        Row(CT, "uint4_group", runs(80, rule=unpadded_marlin), runs(80), ("none",), _MARLIN_GROUPS),
         Row(CT, "nvfp4", runs(80), runs(80, rule=unpadded_marlin_experts)),
         Row(CT, "mxfp4", runs(80), unknown("it leaves such experts as zeros in most models")),
         Row(
@@ -133,6 +147,19 @@ SGLANG = Runtime(
         Row(DEEPSEEK, "*_fnuz", _FNUZ, _FNUZ),
         Row(DEEPSEEK, "fp8_tensor", _SCALE_NAME, _SCALE_NAME),
         Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs(80)),
+        Row(
+            GPTQ,
+            "int[48]_group",
+            runs(80, rule=unpadded_marlin),
+            runs(80, rule=unpadded_marlin_experts),
+            blocks=_MARLIN_GROUPS,
+        ),
+        Row(GPTQ, "int[48]_channel", runs(80, rule=unpadded_marlin), _UNTRACED),
+        Row(GPTQ, "uint*", _ONLY_SYMMETRIC, _ONLY_SYMMETRIC),
+        Row(MODELOPT, "nvfp4", runs(80), runs(80, rule=unpadded_marlin_experts)),
+        Row(MODELOPT, "fp8_tensor", runs(89), runs(89), ("static",)),
+        Row(MODELOPT, "fp8_tensor", _NEEDS_INPUT_SCALES, _NEEDS_INPUT_SCALES),
+        Row(MODELOPT, "mxfp8", _UNTRACED, _UNTRACED),
     ),
     otherwise=_NO_KERNEL,
     casts=_FP8_FORMATS,
@@ -153,7 +180,9 @@ TRANSFORMERS = Runtime(
         Row(CT, "fp8_group fp8_block mxfp8", runs(), fails("it takes FP8 experts with at most one scale for a row")),
         Row(CT, "nvfp4", runs(), fails("it leaves out the experts' global scale: wrong values, and no error")),
         Row(CT, "int8_*", runs(), fails("it takes integer experts only if they are packed"), ("dynamic", "static")),
+        Row(CT, "uint*", runs(), fails("it leaves out the experts' zero points")),
         Row(CT, "*", runs(), runs()),
+        Row(GPTQ, "*", _NEEDS_GPTQMODEL, _NEEDS_GPTQMODEL),
         Row(DEEPSEEK, "*", runs(rule=equal_tiles), runs(rule=equal_tiles)),
         Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs()),
     ),
@@ -179,22 +208,6 @@ DIFFUSERS = Runtime(
     load_line=hugging_face.diffusers_line,
     pipeline_line=hugging_face.pipeline_line,
     delegates={ModelKind.TRANSFORMERS: TRANSFORMERS},
-)
-
-COMFYUI = Runtime(
-    name="comfyui",
-    title="ComfyUI",
-    kinds=(ModelKind.DIFFUSERS, ModelKind.UNKNOWN, ModelKind.ADAPTER),
-    otherwise=fails("it has a layout of its own, which narrowcast does not write"),
-    no_writer="give it the plain cast of --to e4m3",
-)
-
-MLX = Runtime(
-    name="mlx",
-    title="MLX",
-    kinds=(ModelKind.TRANSFORMERS,),
-    otherwise=unknown("it has a layout of its own, and was not tried with this one"),
-    no_writer="give the output of --to bf16 to mlx_lm.convert",
 )
 
 RUNTIMES = {runtime.name: runtime for runtime in (VLLM, SGLANG, TRANSFORMERS, DIFFUSERS, COMFYUI, LLAMA_CPP, MLX)}

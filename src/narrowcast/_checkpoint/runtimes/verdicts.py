@@ -60,7 +60,13 @@ def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:
     yield from runtime.findings(outcome)
     if runtime.version is None:
         yield unknown("it was neither run nor read for such files")
-    elif outcome.is_lone_file:
+    elif runtime.needs_folder:
+        yield from _config_findings(runtime, outcome)
+
+
+def _config_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:
+    model = outcome.model
+    if outcome.is_lone_file:
         yield fails("it needs a folder with the model's config, not a lone file")
     elif model.kind not in runtime.kinds:
         yield unknown(f"this is {model.kind.value}")

@@ -12,17 +12,22 @@ from narrowcast._errors import CheckpointError
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 MODELOPT_FILE = "hf_quant_config.json"
+GPTQ_FILE = "quantize_config.json"
+AWQ_FILE = "quant_config.json"
 COMFYUI_KEY = "_quantization_metadata"
 TORCHAO_KEY = "tensor_names"
 
 MARKER_FILES = {
-    "quantize_config.json": "GPTQ",
-    "quant_config.json": "AWQ",
+    GPTQ_FILE: "GPTQ",
+    AWQ_FILE: "AWQ",
     "quantization_map.json": "Quanto",
     "quanto_qmap.json": "Quanto",
     "quant_model_description.json": "ModelSlim",
     "quantization_config.json": "a method of its own",
 }
+
+_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+_OTHER_METHOD_NAMES = {f"modelopt_{kind}": "modelopt" for kind in ("fp4", "fp8", "mxfp8", "mixed")}
 
 # A codec or a VQ-VAE may use these keys for its latent codes, so their values must tell.
 LOOSE_CONFIG_KEYS = ("quantization", "quantize", "quant_config", "quantize_config", "quant_method", "quantization_bit")
@@ -47,12 +52,47 @@ def config_sections(config: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 def find_quantization(folder: Folder, config: dict[str, Any] | None, headers: list[Header]) -> dict[str, Any]:
     """The description of the layout, from the first place that has one."""
-    for description in described_in(config, str(folder)):
+    description = next(described_in(config, str(folder)), {})
+    if description.get("quant_method") in (None, "gptq", "awq") and (beside := _described_beside(folder, headers)):
+        return beside | description
+    if description:
         return description
     if modelopt := folder.read_optional(MODELOPT_FILE):
         nested = modelopt.get("quantization")
         return {**modelopt, **(nested if isinstance(nested, dict) else {}), "quant_method": "modelopt"}
     return embedded_quantization(headers)
+
+
+def _described_beside(folder: Folder, headers: list[Header]) -> dict[str, Any]:
+    """GPTQ and AWQ have files of their own, which in older models are the only description."""
+    if not any(entry.name.endswith(".qweight") for header in headers for entry in header.entries):
+        return {}
+    if gptq := folder.read_optional(GPTQ_FILE):
+        return {"quant_method": "gptq"} | _with_usual_method(gptq, may_be_mlx=False)
+    if awq := folder.read_optional(AWQ_FILE):
+        return {"quant_method": "awq"} | {_AWQ_KEYS.get(key, key): value for key, value in awq.items()}
+    return {}
+
+
+def _with_usual_method(description: dict[str, Any], *, may_be_mlx: bool = True) -> dict[str, Any]:
+    """The description, with the quant_method by which we know its layout. Some have another, and some none."""
+    method = description.get("quant_method")
+    if method == "mxfp8":
+        return {"activation_scheme": "dynamic", **description, "quant_method": "fp8", "weight_block_size": [1, 32]}
+    if method:
+        return {**description, "quant_method": _OTHER_METHOD_NAMES.get(str(method), method)}
+    if description.get("load_in_4bit") or description.get("load_in_8bit"):
+        return {**description, "quant_method": "bitsandbytes"}
+    if description.keys() >= {"bits", "desc_act"}:
+        return {**description, "quant_method": "gptq"}
+    if may_be_mlx and description.keys() >= {"bits", "group_size"}:
+        return {**description, "quant_method": "mlx"}
+    return description
+
+
+def objects_in(table: Any) -> list[dict[str, Any]]:
+    """Those values of a JSON object that are objects themselves."""
+    return [value for value in table.values() if isinstance(value, dict)] if isinstance(table, dict) else []
 
 
 def described_in(config: dict[str, Any] | None, place: str) -> Iterator[dict[str, Any]]:
@@ -62,9 +102,12 @@ def described_in(config: dict[str, Any] | None, place: str) -> Iterator[dict[str
             if value := section.get(key):
                 if not isinstance(value, dict):
                     raise CheckpointError(f"{place}: the config's {key} must be a JSON object")
-                yield value
-        if isinstance(value := section.get("quantization"), dict) and value.keys() & {"qformat_weight", "quant_method"}:
-            yield _from_mistral(value)
+                yield _with_usual_method(value)
+        if isinstance(value := section.get("quantization"), dict):
+            if value.keys() & {"qformat_weight", "quant_method"}:
+                yield _from_mistral(value)
+            elif value.keys() >= {"bits", "group_size"}:
+                yield {**value, "quant_method": "mlx"}
 
 
 def _from_mistral(fields: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +128,7 @@ def embedded_quantization(headers: list[Header]) -> dict[str, Any]:
     """A lone file has no config.json, so ours and some others carry a quantization_config in their metadata."""
     for header in headers:
         if description := metadata_object(header, QUANTIZATION_KEYS[0]):
-            return description
+            return _with_usual_method(description)
         # Some of ModelOpt's files have a whole config under ComfyUI's key.
         if (description := metadata_object(header, COMFYUI_KEY)).keys() & {"quant_method", "quant_algo"}:
             return description

@@ -48,7 +48,7 @@ def _is_stackable(piece: Storage) -> bool:
     if not piece.scheme:
         return is_standard_float(piece.format)
     has_whole_bytes = piece.grid.columns * piece.format.bits % 8 == 0
-    return has_whole_bytes and list(piece.parts) == ["data", "scales"] and piece.parts["scales"].dtype != "int32"
+    return has_whole_bytes and list(piece.parts) == ["data", "scales"]
 
 
 def read_batches(batches: list[list[Tensor]]) -> Iterator[tuple[Tensor, Window, Array]]:

@@ -2,7 +2,7 @@
 
 import functools
 
-from narrowcast._checkpoint.tensors.shared_schemes import part_names
+from narrowcast._checkpoint.tensors.shared_schemes import affine_scheme, part_names
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, FLOAT32, Format, IntFormat, is_standard_float
 from narrowcast._spec.schemes import SCHEMES, FittedScheme, Scheme
@@ -10,6 +10,7 @@ from narrowcast._spec.schemes import SCHEMES, FittedScheme, Scheme
 CHECKPOINT_SCHEMES = {
     **SCHEMES,
     "fp8_block_ue8m0": Scheme(E4M3, (128, 128), E8M0),
+    **{f"uint{bits}_affine": affine_scheme(bits, 64, FLOAT32) for bits in (2, 3, 5, 6, 8)},
     **{
         f"{name}_fnuz": Scheme(E4M3FNUZ, scheme.block, scheme.scale)
         for name, scheme in SCHEMES.items()

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, TypeAlias
 
-from narrowcast._spec.formats import FLOAT32, Format, FormatLike
+from narrowcast._spec.formats import FLOAT32, Format, FormatLike, IntFormat
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import FittedScheme, Scheme, format_names
 from narrowcast._spec.serialization import scheme_from_record, scheme_record
@@ -21,6 +21,20 @@ def shared_scheme(element: Format, block: BlockShape, scale: FormatLike) -> Sche
 @functools.lru_cache(256)
 def _new_scheme(element: Format, block: BlockShape, scale: FormatLike, names: tuple[str, ...]) -> Scheme:
     return Scheme(element, block, scale)
+
+
+@functools.lru_cache(256)
+def integer_scheme(bits: int, block: BlockShape, scale: Format, *, has_zero_points: bool) -> Scheme:
+    """Signed integers, or unsigned ones with zero points of their own width."""
+    if not has_zero_points:
+        return Scheme(IntFormat(bits), block, scale)
+    element = IntFormat(bits, signed=False)
+    return FittedScheme(element, block, scale, zero_point=element)
+
+
+@functools.lru_cache(256)
+def affine_scheme(bits: int, group_size: int, scale: Format) -> Scheme:
+    return FittedScheme(IntFormat(bits, signed=False), (1, group_size), scale, offset=scale)
 
 
 def scheme_with(scheme: Scheme, **changes: Any) -> Scheme:

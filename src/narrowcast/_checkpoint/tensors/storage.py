@@ -1,16 +1,19 @@
-"""How one array lies in a file, plain or scaled. Layouts fill in this record, and it reads and writes any window."""
+"""How one array lies in a file, plain or scaled. Layouts fill in this record, and it reads and writes any window.
+
+Here each part lies as it does in a Quantized. A layout that stores one otherwise has a subclass, which overrides how
+that part is read and written. Subclasses do without `slots=True`, which would break `super()`.
+"""
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from narrowcast._api.blocks import dequantize
-from narrowcast._api.elements import cast, decode, pack, unpack
+from narrowcast._api.elements import cast, decode
 from narrowcast._api.quantized import Quantized, unchecked_quantized
-from narrowcast._api.swizzle import unswizzle_scales
 from narrowcast._arrays.tagged import tagged_dtype
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_bytes, read_items
@@ -19,7 +22,7 @@ from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.windows import Grid, Window, block_sides, count_blocks, grid_of, part_sides
 from narrowcast._spec.formats import FLOAT32, Format, is_narrow
 from narrowcast._spec.numbers import ceiling_divide, round_up
-from narrowcast._spec.parts import SWIZZLE_ROWS, Part, parts_of, swizzled_shape
+from narrowcast._spec.parts import Part, parts_of
 from narrowcast._spec.schemes import Scheme
 
 PartArrays: TypeAlias = dict[str, Array]
@@ -43,16 +46,10 @@ class Storage:
 
     A part that is per array may have one value for each matrix of a stack.
     """
-    shape_entry: Entry | None = None
-    """An entry that states `shape`, where the packed codes do not show it."""
+    extras: tuple[Entry, ...] = ()
+    """Entries that belong to it and are no part of its scheme, such as one that states its shape."""
     divides: bool = False
     """Whether block scales are divided by the tensor scale."""
-    biased: bool = False
-    """Whether integers are stored with half their range added, in place of two's complement."""
-    high_nibble_first: bool = False
-    """Whether the first of two 4-bit codes is in the high half of their byte. Such storage is only read."""
-    swizzled: bool = False
-    """Whether the scales of the one matrix lie as `swizzle_scales` leaves them. Such storage is only read."""
     data: Entry = field(init=False, repr=False)
     grid: Grid = field(init=False, repr=False)
     sides: tuple[int, int] = field(init=False, repr=False)
@@ -63,12 +60,38 @@ class Storage:
         object.__setattr__(self, "grid", grid_of(self.shape))
         object.__setattr__(self, "sides", block_sides(self.scheme, self.grid))
 
+    @classmethod
+    def like(cls, storage: "Storage", **changes: Any) -> Self:
+        """A storage of this class, with the fields of another."""
+        return cls(**{name: getattr(storage, name) for name in _field_names(Storage)} | changes)
+
+    def settings(self) -> tuple[Any, ...]:
+        """All that tells it from another storage, as a tuple, which `repr` spells out faster than a dataclass."""
+        kind: type = type(self)
+        return kind.__name__, *[getattr(self, name) for name in _field_names(kind)]
+
     @property
     def entries(self) -> list[Entry]:
-        entries = list(self.parts.values())
-        if self.shape_entry:
-            entries.append(self.shape_entry)
-        return entries
+        return [*self.parts.values(), *self.extras]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+    @property
+    def window_sides(self) -> tuple[int, int]:
+        """A window that is written starts at multiples of these rows and columns."""
+        return self.sides
+
+    @property
+    def lies_transposed(self) -> bool:
+        """Whether a row of values is a column in the file, so that short windows are slow."""
+        return False
+
+    @property
+    def is_only_decoded(self) -> bool:
+        """Whether no Quantized can hold it. Then it has `values`, and its parts cannot be read."""
+        return False
 
     @property
     def block_grid(self) -> Grid:
@@ -85,7 +108,7 @@ class Storage:
     @property
     def is_rearranged(self) -> bool:
         """Whether the codes or the scales lie otherwise than in a Quantized."""
-        return self.biased or self.high_nibble_first or self.swizzled
+        return type(self) is not Storage
 
     @property
     def _bits(self) -> int:
@@ -167,12 +190,7 @@ class Storage:
         return value
 
     def _read_codes(self, part: Part, window: Window) -> Array:
-        codes = self._read_rows(self.parts[part.name], part.format.bits, window)
-        if self.biased:
-            codes = _flip_sign_bits(codes, part.format.bits, len(window.columns))
-        if self.high_nibble_first:
-            codes = (codes << 4) | (codes >> 4)
-        return codes
+        return self._read_rows(self.parts[part.name], part.format.bits, window)
 
     def _read_rows(self, entry: Entry, bits: int, window: Window) -> Array:
         """The window's bytes, of an entry that has `bits` for each value."""
@@ -191,41 +209,19 @@ class Storage:
         assert self.scheme
         return part_sides(part, self.scheme, self.grid)
 
+    def _blocks_of(self, part: Part, window: Window) -> tuple[range, range]:
+        """The rows and columns of the blocks that a window touches."""
+        rows, columns = self._sides_of(part)
+        return _blocks_touched(window.rows, rows), _blocks_touched(window.columns, columns)
+
     def _read_per_block(self, part: Part, window: Window) -> Array:
         entry = self.parts[part.name]
-        sides = self._sides_of(part)
-        rows, columns = _blocks_touched(window.rows, sides[0]), _blocks_touched(window.columns, sides[1])
-        if self.swizzled:
-            return self._read_swizzled(entry, rows, columns)
-        if entry.dtype == "int32":
-            return in_format(self._read_packed_down(entry, window.matrix, rows, columns), part.format)
-        _, height, width = count_blocks(self.grid, sides)
+        rows, columns = self._blocks_of(part, window)
+        _, height, width = count_blocks(self.grid, self._sides_of(part))
         # A single value serves every matrix of a stack.
         above = window.matrix * height if entry.size > 1 else 0
         items = read_items(entry, width, range(above + rows.start, above + rows.stop), columns)
         return in_format(items, part.format)
-
-    def _read_swizzled(self, entry: Entry, rows: range, columns: range) -> Array:
-        """Reads each whole band of tiles that the rows touch, and cuts the scales out of them."""
-        _, height, width = self.block_grid
-        _, padded_width = swizzled_shape(height, width)
-        band_bytes = SWIZZLE_ROWS * padded_width
-        bands = range(rows.start // SWIZZLE_ROWS, ceiling_divide(rows.stop, SWIZZLE_ROWS))
-        tiles = read_bytes(entry, band_bytes, bands, range(band_bytes))
-        scales = unswizzle_scales(tiles, (len(bands) * SWIZZLE_ROWS, width))
-        top = rows.start % SWIZZLE_ROWS
-        return np.ascontiguousarray(scales[top : top + len(rows), columns.start : columns.stop])
-
-    def _read_packed_down(self, entry: Entry, matrix: int, rows: range, columns: range) -> Array:
-        """Integers that are packed into 32-bit words and biased as the codes are, but down the columns."""
-        bits = self._bits
-        # Every 32nd row starts on a word, so the read starts at the last such row.
-        extra = rows.start % 32
-        above = matrix * entry.shape[-2]
-        word_rows = range(above + (rows.start - extra) * bits // 32, above + ceiling_divide(rows.stop * bits, 32))
-        words = read_items(entry, self.block_grid.columns, word_rows, columns)
-        integers = unpack(np.ascontiguousarray(words.T), bits, count=extra + len(rows))
-        return np.ascontiguousarray(integers[:, extra:].T, np.float32) - np.float32(2 ** (bits - 1))
 
     def write_data(self, writer: Writer, window: Window, data: Array) -> None:
         """Write a window of an array that has no scheme."""
@@ -236,17 +232,23 @@ class Storage:
         assert self.scheme
         starts_matrix = window.rows.start == 0 and window.columns.start == 0
         for part in parts_of(self.scheme):
-            entry, array = self.parts[part.name], arrays[part.name]
+            array = arrays[part.name]
             if part.per == "value":
-                if self.biased:
-                    array = _flip_sign_bits(array, part.format.bits, len(window.columns))
-                self._write_rows(writer, entry, part.format.bits, window, array)
+                self._write_codes(writer, part, window, array)
             elif part.per == "block":
                 self._write_per_block(writer, part, window, array)
             elif starts_matrix:
-                writer.write(entry, array, window.matrix * array.nbytes)
-        if self.shape_entry and starts_matrix and window.matrix == 0:
-            writer.write(self.shape_entry, np.array(self.shape, self.shape_entry.dtype))
+                writer.write(self.parts[part.name], array, window.matrix * array.nbytes)
+        if self.extras and starts_matrix and window.matrix == 0:
+            for entry in self.extras:
+                writer.write(entry, self._content_of(entry))
+
+    def _content_of(self, extra: Entry) -> Array:
+        """What to write into one of the `extras`."""
+        raise NotImplementedError(f"{type(self).__name__} does not write {extra.name}")
+
+    def _write_codes(self, writer: Writer, part: Part, window: Window, codes: Array) -> None:
+        self._write_rows(writer, self.parts[part.name], part.format.bits, window, codes)
 
     def _write_rows(self, writer: Writer, entry: Entry, bits: int, window: Window, array: Array) -> None:
         first_row, first_byte = self._entry_rows(window).start, window.columns.start * bits // 8
@@ -304,11 +306,6 @@ def _blocks_touched(span: range, side: int) -> range:
     return range(span.start // side, ceiling_divide(span.stop, side))
 
 
-def _flip_sign_bits(codes: Array, bits: int, count: int) -> Array:
-    """Turns rows of `count` packed integers from two's complement to biased, or back."""
-    return np.asarray(codes ^ _sign_bits(bits, count))
-
-
-@functools.lru_cache(4)
-def _sign_bits(bits: int, count: int) -> Array:
-    return np.asarray(pack(np.full(count, 1 << (bits - 1), np.uint8), bits))
+@functools.cache
+def _field_names(kind: type) -> list[str]:
+    return [each.name for each in fields(kind) if each.init]

@@ -41,7 +41,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self.entries)
+        return sum(piece.nbytes for piece in self.pieces)
 
     @property
     def size(self) -> int:
@@ -89,8 +89,9 @@ def transpose(matrix: Array) -> Array:
 
 def flattened(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both tensors as one long row where neither has blocks: many small matrices would make many small windows."""
-    if first.scheme or second.scheme or any(tensor.pieces[0].data.size != tensor.size for tensor in (first, second)):
-        return first, second
+    for tensor in (first, second):
+        if tensor.scheme or tensor.pieces[0].is_rearranged or tensor.pieces[0].data.size != tensor.size:
+            return first, second
     first, second = (whole(replace(tensor.pieces[0], shape=(tensor.size,))) for tensor in (first, second))
     return first, second
 
