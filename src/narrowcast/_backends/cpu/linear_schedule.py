@@ -39,6 +39,7 @@ def multiply_for(product: Product, sizes: Sizes, processor: Processor) -> Multip
     """An item has as many sums as the registers hold. Several rows of the weight also keep more reads in flight."""
     has_32_registers = bool(processor.features & {"avx512bw", "neon"})
     rows = min(next_power_of_two(sizes.rows), 8 if has_32_registers else 4)
-    outputs = 4 if has_32_registers and rows == 1 else 2
+    # Each part of each row is a stream of its own, and too many outrun the processor's prefetcher.
+    outputs = 4 if has_32_registers and rows == 1 and len(product.block_parts) <= 1 else 2
     staging = _staging(product, sizes.columns, rows, processor)
     return Multiply(staging, rows, outputs, sizes.columns % staging.step != 0, processor.target.multiply_add)

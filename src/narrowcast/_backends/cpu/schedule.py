@@ -9,11 +9,13 @@ from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.buffers import Matrices
 from narrowcast._kernels.user.fused import Fused
 from narrowcast._kernels.work import Work
-from narrowcast._spec.schemes import FittedScheme
+from narrowcast._spec.schemes import FittedScheme, is_nested
 
 _TILE_COLUMNS = 2**13
 _LARGEST_SMALL_ARRAY = 2**21
 """Longer steps take twice as long to compile, which only an array past this size repays."""
+_MOST_STEP_BYTES = 1024
+"""A step prefetches as much as it reads, all at once. With more lines than this, it stalls until they arrive."""
 
 
 class CpuSchedule(Schedule):
@@ -38,7 +40,9 @@ class CpuSchedule(Schedule):
         block, is_large = work.block, shape.size > _LARGEST_SMALL_ARRAY
         if block.is_short_row:
             # Several blocks at a time keep the vectors full while their scales are worked out, and hide the wait.
-            return max((8 if is_large else 4) * self._register_bytes, 128)
+            lanes = max((8 if is_large else 4) * self._register_bytes, 128)
+            is_long_search = work.rule == "best" or is_nested(work.scheme)
+            return lanes if is_long_search else min(lanes, 8 * _MOST_STEP_BYTES // work.source.type.bits)
         if is_large and 1 < block.rows <= MOST_ROWS_IN_FLIGHT and block.columns >= 32 and work.rule != "best":
             # A tile goes down its blocks, and memory is slow to serve a short stretch of each row.
             return self._lanes_down_blocks
