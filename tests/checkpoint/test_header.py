@@ -163,7 +163,7 @@ def save_zip(file, array):
         ("new.bin", lambda: saved_by_torch(_use_new_zipfile_serialization=False, pickle_protocol=4), "PyTorch"),
         ("last.ckpt", saved_by_torch, "PyTorch checkpoint"),
         ("a.pkl", lambda: pickle.dumps({"a": np.ones(4)}), "Python pickle"),
-        ("a.gguf", lambda: b"GGUF\3\0\0\0" + (123).to_bytes(8, "little") + bytes(8), "GGUF file"),
+        ("ggml-model.bin", lambda: b"tjgg\3\0\0\0" + bytes(16), "GGML file"),
         ("a.onnx", saved_by_onnx, "ONNX model"),
         ("a.npy", lambda: saved_with(np.save), r"NumPy \.npy file.*numpy.load"),
         ("a.npz", lambda: saved_with(np.savez), r"NumPy \.npz archive"),

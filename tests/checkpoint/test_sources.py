@@ -284,7 +284,7 @@ def test_an_adapter_folder_and_a_model_with_an_adapter_beside_it(tmp_path):
     ("names", "message"),
     [
         (["pytorch_model.bin", "optimizer.pt"], "pytorch_model.bin is a PyTorch checkpoint.*save_pretrained"),
-        (["q4.gguf"], "q4.gguf is a GGUF file.*the safetensors model that it was made from"),
+        (["Q4_K_M/model.gguf"], r"--subfolder \(Q4_K_M\)"),
         (["onnx/model.onnx", "training_args.bin"], "onnx/model.onnx is an ONNX model"),
         (["model_index.json", f"unet/{UNET}.bin"], f"unet/{UNET}.bin is a PyTorch checkpoint"),
         (["a/model.safetensors", "b/c/model.safetensors"], r"--subfolder \(a, b/c\)"),

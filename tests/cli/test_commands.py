@@ -166,7 +166,8 @@ def test_formats(run):
         "float8_e8m0fnu",
         "compressed-tensors,",
         "gpt-oss,",
-        "narrowcast",
+        "narrowcast,",
+        "mlx",
     ] in table
     assert [float(row[2]) for row in rows(run("formats E2M1").out)[-16:]] == files.FP4.tolist()
     assert ["0x7F", "01111111", "nan"] in rows(run("formats e4m3").out)

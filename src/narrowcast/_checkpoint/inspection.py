@@ -4,7 +4,7 @@ from typing import Any
 
 from narrowcast._checkpoint.disk.user_input import PathLike
 from narrowcast._checkpoint.gguf.reading import read_any_checkpoint
-from narrowcast._checkpoint.models.model import Model
+from narrowcast._checkpoint.gguf.roles import model_of
 from narrowcast._checkpoint.sources.opening import by_prefix, open_model
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.scheme_names import stored_encoding_name
@@ -50,7 +50,7 @@ def _add_source(summary: dict[str, Any], prefix: str, source: Source) -> str | N
         # The scales do not match the weights, so show each entry as it is.
         tensors, layout = {name: whole(plain(entry)) for name, entry in source.entries.items()}, None
     summary["shards"] += (prefix + name for name in source.shards)
-    model = Model(source, tensors)
+    model = model_of(source, tensors)
     for name, tensor in tensors.items():
         sums = summary["formats"].setdefault(stored_encoding_name(tensor), {"tensors": 0, "values": 0, "bytes": 0})
         sums["tensors"] += 1

@@ -24,6 +24,7 @@ from narrowcast._spec.schemes import Scheme
 @click.argument("name", required=False)
 def formats(name: str | None) -> None:
     """List the formats and schemes, one scheme, or one format's codes."""
+    from narrowcast._checkpoint.gguf.mixes import MIXES
     from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES
 
     if name and (scheme := CHECKPOINT_SCHEMES.get(name.lower())):
@@ -35,6 +36,8 @@ def formats(name: str | None) -> None:
     if name is None:
         say()
         _print_schemes(CHECKPOINT_SCHEMES)
+        say()
+        say(f"A .gguf file takes: {', '.join(MIXES)}")
     elif is_narrow(chosen[0]):
         say()
         _print_codes(chosen[0])

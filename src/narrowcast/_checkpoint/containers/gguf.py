@@ -113,15 +113,13 @@ def _read_counts(cursor: Cursor) -> tuple[int, int]:
         raise DamagedError("is damaged or is no GGUF file: it does not start with GGUF")
     version = cursor.take(4)
     if int.from_bytes(version, "big") in (1, *_READ_VERSIONS):
-        raise DamagedError(
-            "is a big-endian GGUF file: swap its bytes with gguf-convert-endian, of the gguf package"
-        )
+        raise DamagedError("is a big-endian GGUF file: swap its bytes with the gguf package's gguf-convert-endian")
     if (number := int.from_bytes(version, "little")) not in _READ_VERSIONS:
         raise DamagedError(f"is a GGUF file of version {number}, and only versions 2 and 3 are read")
     tensor_count, key_count = cursor.integer(8), cursor.integer(8)
     if tensor_count > _MOST_TENSORS or key_count > _MOST_KEYS:
         raise DamagedError(
-            f"is damaged: it claims {tensor_count} tensors and {key_count} keys, and the limit for each is {_MOST_KEYS:,}"
+            f"is damaged: it claims {tensor_count} tensors and {key_count} keys, and each limit is {_MOST_KEYS:,}"
         )
     return tensor_count, key_count
 

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from narrowcast._checkpoint.gguf.reading import GGUF_LAYOUT, read_any_checkpoint
+from narrowcast._checkpoint.gguf.roles import model_of
 from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.models.fusion import Fusion
-from narrowcast._checkpoint.models.model import Model
 from narrowcast._checkpoint.models.unquantized import UnquantizedLayers
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.tensor import Tensor
@@ -23,7 +23,7 @@ class Component:
         self.source = source
         self.checkpoint = read_any_checkpoint(source)
         self.tensors = list(self.checkpoint.tensors.values())
-        self.model = Model(source, self.checkpoint.tensors)
+        self.model = model_of(source, self.checkpoint.tensors)
         self.fusion = Fusion(self.model)
         self.unquantized_layers = UnquantizedLayers(self.model)
         self.aliases: dict[str, tuple[str, ...]] = {}

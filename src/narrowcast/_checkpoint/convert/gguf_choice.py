@@ -10,7 +10,14 @@ from narrowcast._checkpoint.convert.kept_codes import has_same_codes
 from narrowcast._checkpoint.convert.request import KEEP, Request
 from narrowcast._checkpoint.gguf.families import ARCHITECTURES
 from narrowcast._checkpoint.gguf.metadata import architecture_of
-from narrowcast._checkpoint.gguf.mixes import MIXES, fitting_type, is_quantizable, mixed_types, takes_tensor_scale
+from narrowcast._checkpoint.gguf.mixes import (
+    IN_PLACE_OF_FP4,
+    MIXES,
+    fitting_type,
+    is_quantizable,
+    mixed_types,
+    takes_tensor_scale,
+)
 from narrowcast._checkpoint.gguf.storage import UndecodedStorage
 from narrowcast._checkpoint.tensors.scheme_names import stored_encoding_name
 from narrowcast._checkpoint.tensors.tensor import Tensor
@@ -27,7 +34,7 @@ def keeps_codes(tensor: Tensor, type: str) -> bool:
     if type not in GGML_TYPES or tensor.transposed:
         return False
     origin, scheme = tensor.scheme, GGML_TYPES[type].scheme
-    if not (origin and has_same_codes(tensor, scheme)):
+    if not (origin and origin.block and has_same_codes(tensor, scheme)):
         return False
     if origin == scheme:
         return True
@@ -62,6 +69,8 @@ class TypeChoice:
         """These two have the source's names."""
         self.fallbacks: dict[str, str] = {}
         """The type that was wanted, where it does not fit the tensor's width."""
+        self.newly_scaled: list[str] = []
+        """Those that get an NVFP4 tensor scale, and did not have one in a GGUF source."""
         self.types: dict[str, str] = {}
         for name, type in self._wanted().items():
             self._settle(name, type)
@@ -105,7 +114,7 @@ class TypeChoice:
 
     def _plain_type(self, name: str) -> str:
         type = MIXES[self._mix].type
-        return "q8_0" if type == "nvfp4" and not takes_tensor_scale(name, self._shapes) else type
+        return IN_PLACE_OF_FP4 if type == "nvfp4" and not takes_tensor_scale(name, self._shapes) else type
 
     def _kept_type(self, name: str) -> str | None:
         tensor = self._sources[name][0]
@@ -142,9 +151,12 @@ class TypeChoice:
             self._leave(name, f"its width, {shape[-1]}, is no multiple of 32, so it is stored as float16")
         elif type != wanted:
             self.fallbacks[name] = wanted
-        is_new_nvfp4 = type == "nvfp4" and self._stored_type(name) != type
-        if is_new_nvfp4 and not takes_tensor_scale(name, self._shapes):
-            raise CheckpointError(f"llama.cpp would not apply an NVFP4 tensor scale to {name}: give it another type")
+        if type == "nvfp4" and self._stored_type(name) != type:
+            if not takes_tensor_scale(name, self._shapes):
+                raise CheckpointError(
+                    f"llama.cpp has no place for an NVFP4 tensor scale of {name}: give it another type"
+                )
+            self.newly_scaled.append(name)
 
     def _leave(self, name: str, reason: str) -> None:
         self.not_quantized |= {tensor.name: reason for tensor in self._sources[name]}

@@ -1,5 +1,6 @@
 """What goes into a GGUF file, before any type is chosen: the tensors, each with its place, and the metadata."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -21,7 +22,7 @@ from narrowcast._spec.formats import FLOAT32
 
 _VISION = ("vision_tower.", "multi_modal_projector.")
 _RECOMPUTED = "rotary_emb.inv_freq"
-_TOKENIZER_SUFFIXES = (".json", ".model", ".jinja", ".txt")
+_TOKENIZER_FILES = ("tokenizer*", "tekken.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,22 @@ def contents_of(component: Component) -> Contents:
     tensors = _placed(component, settings, notes)
     if settings.rope_type == "llama3":
         tensors.append(_in_own_place(_rope_divisors(settings)))
-    window = None if settings.family.has_local_layers else settings.values.get("sliding_window")
-    if window and window < settings["max_position_embeddings"]:
-        notes.append(f"llama.cpp has no sliding window for this model, so it differs beyond {window} tokens")
+    notes += _attention_notes(settings)
     folder = source.path if source.path.is_dir() else source.path.parent
-    stamps = [stamp(path) for path in sorted(folder.iterdir()) if path.suffix in _TOKENIZER_SUFFIXES and path.is_file()]
+    stamps = [stamp(path) for glob in _TOKENIZER_FILES for path in folder.glob(glob) if path.is_file()]
     metadata = model_metadata(settings, folder.name if source.path.is_file() else source.origin.name.split("/")[-1])
     with warnings_into(notes):
         metadata |= tokenizer_metadata(folder, source.config or {}, settings["vocab_size"])
     return Contents(tensors, metadata, notes, stamps)
+
+
+def _attention_notes(settings: Settings) -> Iterator[str]:
+    window = settings.values.get("sliding_window")
+    if settings.family.has_local_layers:
+        if settings["sliding_window_pattern"] > settings["num_hidden_layers"]:
+            yield "no layer has full attention, and llama.cpp b9222 stops with an error on such a model"
+    elif window and window < settings["max_position_embeddings"]:
+        yield f"llama.cpp has no sliding window for this model, so it differs beyond {window} tokens"
 
 
 def _in_own_place(tensor: Tensor) -> tuple[Tensor, Placement]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast._checkpoint.containers.gguf import GGUF
-from narrowcast._checkpoint.containers.gguf_values import Encoded, Value, encoded
+from narrowcast._checkpoint.containers.gguf_values import Value, encoded
 from narrowcast._checkpoint.convert.assignment import Assignment
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.encodings import Encoding
@@ -22,9 +22,9 @@ from narrowcast._checkpoint.convert.request import Request
 from narrowcast._checkpoint.convert.shard import Shard
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.disk.stamps import Stamp
-from narrowcast._checkpoint.gguf.families import ARCHITECTURES, TWO_STEPS
+from narrowcast._checkpoint.gguf.families import TWO_STEPS
 from narrowcast._checkpoint.gguf.metadata import architecture_of
-from narrowcast._checkpoint.gguf.mixes import MIXES
+from narrowcast._checkpoint.gguf.mixes import MIXES, ignores_tensor_scale
 from narrowcast._checkpoint.gguf.reading import GGUF_LAYOUT
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Attention
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
@@ -80,13 +80,15 @@ def plan_gguf_job(source: Source | Pipeline, request: Request) -> GgufJob:
     plan = FilePlan(component, assignment, shard.transfers, [shard], {}, None)
     architecture = architecture_of(contents.metadata)
     notes = [*contents.notes, *_notes(choice, weights)]
-    has_new_scales = any(transfer.fused for transfer in weights)
-    if has_new_scales and architecture not in ARCHITECTURES:
-        doubt = llama_cpp.tensor_scale_doubt(architecture)
-        if request.runtime:
-            raise CheckpointError(f"{doubt} (or leave out --for, to write it all the same)")
-        notes.append(doubt)
+    other_types = (name for name, type in choice.types.items() if type != "nvfp4")
+    if mix == "nvfp4" and any(ignores_tensor_scale(name, architecture) for name in other_types):
+        notes.append(llama_cpp.spared_layers_note(architecture))
     verdicts = {name: llama_cpp.gguf_verdict(runtime, architecture) for name, runtime in RUNTIMES.items()}
+    if doubt := llama_cpp.tensor_scale_doubt(architecture, choice.newly_scaled):
+        if request.runtime:
+            raise CheckpointError(f"{doubt.reason} (or leave out --for, to write it all the same)")
+        notes.append(doubt.reason)
+        verdicts[LLAMA_CPP.name] = doubt
     return GgufJob(
         source, request, [plan], verdicts, [], [], True, notes=notes, mix=mix, tokenizer_stamps=contents.stamps
     )
@@ -109,14 +111,14 @@ def _outcome(component: Component, transfers: list[Transfer]) -> Outcome:
     )
 
 
-def _metadata(contents: Contents, mix: str, transfers: list[Transfer]) -> dict[str, Encoded]:
-    """Encoded, since a shard's fingerprint is taken from its `repr`, which would abridge an array."""
+def _metadata(contents: Contents, mix: str, transfers: list[Transfer]) -> dict[str, Value]:
     values: dict[str, Value] = dict(contents.metadata)
     if not any(transfer.output.scheme and transfer.action != "quantize" for transfer in transfers):
         values = {key: value for key, value in values.items() if not key.startswith(_IMPORTANCE_KEYS)}
     values["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
     values["general.file_type"] = np.uint32(MIXES[mix].file_type)
-    return {key: encoded(value) for key, value in values.items()}
+    # A shard's fingerprint is taken from its `repr`, which would abridge an array.
+    return {key: encoded(value) if isinstance(value, list | np.ndarray) else value for key, value in values.items()}
 
 
 def _notes(choice: TypeChoice, transfers: list[Transfer]) -> Iterator[str]:

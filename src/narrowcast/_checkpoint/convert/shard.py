@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from narrowcast._checkpoint.containers.base import Container, Entry
 from narrowcast._checkpoint.containers.reading import Array
@@ -27,7 +27,7 @@ class Shard:
     name: str
     container: Container
     transfers: list[Transfer]
-    metadata: Mapping[str, str | bytes]
+    metadata: Mapping[str, Any]
 
     @property
     def entries(self) -> list[Entry]:

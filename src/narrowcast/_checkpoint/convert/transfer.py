@@ -127,9 +127,10 @@ class Transfer:
         else:
             arrays = self._kept(window, piece)
         assert piece.scheme
-        change = quick_difference(values, piece.as_quantized(local, arrays))
-        if change.nonfinite or self.action == "keep codes":
-            finite_maximum(self.source, values)  # Raises if the source itself is at fault.
+        # The check raises if the source itself is at fault. A block of NaNs would pass for one that was kept exactly.
+        change = quick_difference(
+            values, piece.as_quantized(local, arrays), lambda: finite_maximum(self.source, values)
+        )
         if change.nonfinite:
             raise self.source.pieces[0].data.fault(f"holds values that {piece.scheme} cannot reach")
         piece.write_parts(writer, local, arrays)

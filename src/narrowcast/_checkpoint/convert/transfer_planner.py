@@ -73,6 +73,8 @@ class TransferPlanner:
         if kept:
             return PlannedTransfer(Transfer("keep codes", tensor, stored), encoding, activations)
         rule = self._recipe.request.rule_for(encoding)
+        if rule == "best":
+            scheme = self._layout.searched(scheme)
         return PlannedTransfer(Transfer("quantize", tensor, stored, scheme, rule), encoding, activations)
 
     def _check_stack(self, tensor: Tensor, layout: WritableLayout) -> None:

@@ -89,6 +89,8 @@ class Family:
     """What the model adds to its norms' weights as it runs. llama.cpp expects them with that added."""
     has_local_layers: bool = False
     """Whether llama.cpp gives most of its layers a sliding window, and a rotary base of their own."""
+    scales_feed_forward: bool = True
+    """Whether llama.cpp b9222 applies NVFP4's tensor scales in the feed-forward layers. Later releases do for all."""
     wrapper_type: str | None = None
     """The model_type of a multimodal model whose text_config is of this family."""
 
@@ -121,7 +123,7 @@ FAMILIES = (
         "qwen2",
         {**_ATTENTION, **_QWEN2_BIASES, **_MLP},
         {"max_position_embeddings": 32_768},
-        {"hidden_act": "silu", "use_sliding_window": False},
+        scales_feed_forward=False,
     ),
     Family(
         "qwen3",
@@ -129,7 +131,6 @@ FAMILIES = (
         "qwen3",
         {**_ATTENTION, **_HEAD_NORMS, **_MLP},
         {"max_position_embeddings": 32_768, "head_dim": 128},
-        {"hidden_act": "silu", "use_sliding_window": False},
     ),
     Family(
         "qwen3_moe",
@@ -137,13 +138,7 @@ FAMILIES = (
         "qwen3moe",
         {**_ATTENTION, **_HEAD_NORMS, **_EXPERTS},
         {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "norm_topk_prob": False},
-        {
-            "hidden_act": "silu",
-            "use_sliding_window": False,
-            "norm_topk_prob": True,
-            "decoder_sparse_step": 1,
-            "mlp_only_layers": [],
-        },
+        {"hidden_act": "silu", "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
     ),
     Family(
         "gemma3_text",
@@ -175,6 +170,7 @@ FAMILIES = (
         rope_types=("default", "linear"),
         norm_shift=1.0,
         has_local_layers=True,
+        scales_feed_forward=False,
         wrapper_type="gemma3",
     ),
 )

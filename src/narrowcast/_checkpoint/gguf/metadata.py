@@ -130,7 +130,7 @@ def _family(architecture: str, model_type: Any, place: str) -> Family:
     if not families:
         raise CheckpointError(
             f"{place} is of the architecture {shortened(architecture)}, and narrowcast knows Hugging Face's form only "
-            f"of {', '.join(ARCHITECTURES)}: convert it to a .gguf file, or to a .safetensors file with GGUF's names"
+            f"of {', '.join(ARCHITECTURES)}: any other goes only to a .gguf or .safetensors file, with GGUF's names"
         )
     return next((family for family in families if family.model_type == model_type), families[0])
 

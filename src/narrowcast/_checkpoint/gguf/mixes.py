@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from narrowcast._checkpoint.containers.gguf_types import PLAIN_TYPES, TENSOR_TYPES
 from narrowcast._checkpoint.containers.gguf_values import Value
+from narrowcast._checkpoint.gguf.families import FAMILIES
 from narrowcast._checkpoint.gguf.metadata import EMBEDDING, HEAD, architecture_of, model_value
 from narrowcast._checkpoint.gguf.storage import scale_name
 
@@ -47,6 +48,9 @@ MIXES = {
 }
 """Everything that `--to` takes for a GGUF file."""
 
+IN_PLACE_OF_FP4 = "q4_k"
+"""It has the size of NVFP4, and needs no tensor scale."""
+
 _FALLBACKS = {
     **{"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"},
     **{"iq4_xs": "iq4_nl", "nvfp4": "q5_0"},
@@ -83,10 +87,17 @@ def fitting_type(type: str, shape: tuple[int, ...]) -> str:
 
 
 def takes_tensor_scale(name: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """Whether llama.cpp would apply an NVFP4 tensor scale to this weight, among the tensors of `shapes`."""
+    """Whether llama.cpp has a place for this weight's NVFP4 tensor scale, among the tensors of `shapes`."""
     # Some releases add a feed-forward layer's bias before they apply its scale.
     has_bias = ".ffn_" in name and scale_name(name, "bias") in shapes
     return bool(_TAKES_SCALE.fullmatch(name)) and not has_bias and scale_name(name) not in shapes
+
+
+def ignores_tensor_scale(name: str, architecture: str) -> bool:
+    """Whether llama.cpp is known to load this weight's tensor scale, and then to compute without it."""
+    return ".ffn_" in name and any(
+        family.architecture == architecture and not family.scales_feed_forward for family in FAMILIES
+    )
 
 
 class _Place(NamedTuple):
@@ -129,8 +140,11 @@ def mixed_types(mix: str, shapes: Mapping[str, tuple[int, ...]], metadata: Mappi
             types[name] = rules.head(shapes[name])
         elif mix == "mxfp4_moe":
             types[name] = "mxfp4" if len(shapes[name]) > 2 and shapes[name][-3] > 1 else "q8_0"
-        elif base in ("mxfp4", "nvfp4"):
-            types[name] = _fp4_type(base, name, shapes)
+        elif base == "nvfp4":
+            is_scaled = takes_tensor_scale(name, shapes) and not ignores_tensor_scale(name, architecture)
+            types[name] = base if is_scaled else IN_PLACE_OF_FP4
+        elif base == "mxfp4":
+            types[name] = IN_PLACE_OF_FP4 if name in _EMBEDDINGS else base
         elif name in values:
             types[name] = rules.attention_values(_Place(values[name], len(values)))
         elif name in downs:
@@ -147,12 +161,6 @@ def _layer_of(name: str) -> int:
 
 def _numbered(names: list[str]) -> dict[str, int]:
     return {name: number for number, name in enumerate(names)}
-
-
-def _fp4_type(type: str, name: str, shapes: Mapping[str, tuple[int, ...]]) -> str:
-    if name in _EMBEDDINGS:
-        return "q4_k"
-    return type if type == "mxfp4" or takes_tensor_scale(name, shapes) else "q8_0"
 
 
 @dataclass(frozen=True)

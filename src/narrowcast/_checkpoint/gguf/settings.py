@@ -115,8 +115,8 @@ def read_settings(config: Mapping[str, Any] | None, place: str) -> Settings:
     values |= _rope(family, section, place)
     if family.has_local_layers:
         values |= _local_layers(section, place)
-    elif "sliding_window" in family.defaults:
-        values["sliding_window"] = section["sliding_window"] and _count(section, "sliding_window", place)
+    elif "sliding_window" in family.defaults or section.get("use_sliding_window"):
+        values["sliding_window"] = section.get("sliding_window") and _count(section, "sliding_window", place)
     return Settings(family, values)
 
 

@@ -1,9 +1,11 @@
 """What llama.cpp loads. It reads only GGUF, so it has no rows for the layouts of safetensors files."""
 
 import shlex
+from collections.abc import Sequence
 
 from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.gguf.families import ARCHITECTURES
+from narrowcast._checkpoint.gguf.mixes import ignores_tensor_scale
 from narrowcast._checkpoint.runtimes.records import Runtime, Verdict, fails, unknown
 
 LLAMA_CPP = Runtime(
@@ -27,11 +29,25 @@ def gguf_verdict(runtime: Runtime, architecture: str) -> Verdict:
     return unknown(f"narrowcast has no record of the architecture {shortened(architecture)}, but it loads if SRC does")
 
 
-def tensor_scale_doubt(architecture: str) -> str:
+def tensor_scale_doubt(architecture: str, scaled: Sequence[str]) -> Verdict | None:
     """Each architecture's own code in llama.cpp has to apply NVFP4's tensor scales, and not all do."""
+    if ignored := [name for name in scaled if ignores_tensor_scale(name, architecture)]:
+        return unknown(
+            f"llama.cpp {LLAMA_CPP.version} ignores the NVFP4 tensor scale of {ignored[0]}, and computes wrong values "
+            "with no error: use a later release, or another type"
+        )
+    if scaled and architecture not in ARCHITECTURES:
+        return unknown(
+            f"llama.cpp may ignore NVFP4's tensor scales in the architecture {shortened(architecture)}, "
+            "and compute wrong values with no error: --to mxfp4 and --to q4_k_m have none"
+        )
+    return None
+
+
+def spared_layers_note(architecture: str) -> str:
     return (
-        f"llama.cpp may pass over NVFP4's tensor scales in the architecture {shortened(architecture)}, "
-        "and compute wrong values with no error: --to mxfp4 and --to q4_k_m have none"
+        f"llama.cpp {LLAMA_CPP.version} ignores tensor scales in the feed-forward layers of {architecture}, so they "
+        "are not NVFP4: for a later release, add --set '*.ffn_*=nvfp4' and leave out --for"
     )
 
 
