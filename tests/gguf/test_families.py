@@ -79,10 +79,9 @@ def test_windows_that_cut_heads_and_rows_give_the_same_bytes(model, tmp_path, mo
     assert run(tmp_path / "cut") == expected
 
 
-def without_our_key(path, copy):
-    """The file as another converter would have written it."""
-    metadata = files.metadata_of(path)
-    del metadata["narrowcast.config"]
+def without_keys(path, copy, start="narrowcast."):
+    """By default, the file as another converter would have written it."""
+    metadata = {key: value for key, value in files.metadata_of(path).items() if not key.startswith(start)}
     _, architecture = metadata.pop("general.architecture")
     values = [(key, value, *types) for key, (types, value) in metadata.items()]
     return files.write(
@@ -97,15 +96,27 @@ def test_the_way_back_needs_no_key_of_ours(model, name, tmp_path):
         model(name), tmp_path / "source", **({"rope_parameters": rope} if name == "llama3" else {})
     )
     nc.convert(source, tmp_path / "ours.gguf", to="f32")
-    nc.convert(without_our_key(tmp_path / "ours.gguf", tmp_path / "theirs.gguf"), tmp_path / "back", to="f32")
+    nc.convert(without_keys(tmp_path / "ours.gguf", tmp_path / "theirs.gguf"), tmp_path / "back", to="f32")
     tokens = list(range(300))
     assert relative_error(models.last_logits(tmp_path / "back", tokens), models.last_logits(source, tokens)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "missing", "message"),
+    [("qwen2", "tokenizer.", "the output has no tokenizer"), ("llama", "tokenizer.ggml.scores", "the same score")],
+)
+def test_the_way_back_reports_what_is_amiss_with_the_tokenizer(model, tmp_path, name, missing, message):
+    nc.convert(model(name), tmp_path / "a.gguf", to="f32")
+    report = nc.convert(without_keys(tmp_path / "a.gguf", tmp_path / "b.gguf", missing), tmp_path / "back", to="bf16")
+    (warning,) = report["warnings"]
+    assert message in warning
+    assert nc.compare(model(name), tmp_path / "back")["relative_error"] == 0
 
 
 def test_rotary_divisors_that_no_config_gives_are_refused(model, tmp_path):
     nc.convert(model("llama3"), tmp_path / "ours.gguf", to="f32")
     with pytest.raises(nc.CheckpointError, match=r"rope_freqs\.weight is not Llama 3's scaling"):
-        nc.convert(without_our_key(tmp_path / "ours.gguf", tmp_path / "theirs.gguf"), tmp_path / "back", to="f32")
+        nc.convert(without_keys(tmp_path / "ours.gguf", tmp_path / "theirs.gguf"), tmp_path / "back", to="f32")
 
 
 def test_the_older_spelling_of_a_config_gives_the_same_file(model, tmp_path):
@@ -160,6 +171,8 @@ def test_a_real_model(smollm2, tmp_path):
     json.dumps(report)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
     assert llama_cpp_ids(path, HARD_TEXT) == original_ids(Path(report["source"]), HARD_TEXT)
-    assert gguf.GGUFReader(path).fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
+    fields = gguf.GGUFReader(path).fields
+    assert fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
+    assert fields["general.license"].contents() == "apache-2.0"
     _, logits = llama_cpp.last_logits(path, "The capital of France is")
     assert tokenizer.decode([np.argmax(logits)]) == " Paris"

@@ -112,6 +112,35 @@ def test_nvfp4_keeps_its_input_scales_only_with_its_codes(model, tmp_path):
     assert "dropped: blk.0.ffn_up.input_scale" in report["warnings"][0]
 
 
+def test_a_stack_gets_input_scales_only_if_each_expert_has_one(model, tmp_path):
+    nc.convert(model("qwen3_moe"), tmp_path / "source", to="nvfp4")
+    tensors = safetensors_files.read(tmp_path / "source")
+    for expert in range(4):
+        tensors[f"model.layers.0.mlp.experts.{expert}.up_proj.input_global_scale"] = np.float32([2**expert])
+    tensors["model.layers.0.mlp.experts.0.down_proj.input_global_scale"] = np.float32([1])
+    safetensors_files.write(tmp_path / "source", tensors, None)
+    nc.convert(tmp_path / "source", tmp_path / "a.gguf", to="nvfp4")
+    written = files.tensors_of(tmp_path / "a.gguf")
+    scales = {name: tensor.data.tolist() for name, tensor in written.items() if name.endswith("input_scale")}
+    assert scales == {"blk.0.ffn_up_exps.input_scale": [1, 1 / 2, 1 / 4, 1 / 8]}
+
+
+@pytest.mark.parametrize(
+    ("name", "type", "options"),
+    [
+        ("llama", "q4_0", {"to": "int4_group", "block": (1, 32), "layout": "gptq"}),
+        ("qwen3_moe", "q4_1", {"to": "uint4_affine", "block": (1, 32), "layout": "mlx"}),
+        ("gemma3", "q4_k", {"to": "q4_k"}),
+    ],
+)
+def test_the_way_back_keeps_codes_in_other_layouts(model, tmp_path, name, type, options):
+    nc.convert(model(name), tmp_path / "a.gguf", to=type)
+    report = nc.convert(tmp_path / "a.gguf", tmp_path / "back", **options)
+    assert report["tensors"]["model.layers.0.self_attn.q_proj.weight"]["action"] == "keep codes"
+    errors = nc.compare(tmp_path / "a.gguf", tmp_path / "back")["tensors"]
+    assert {error for tensor, error in errors.items() if ".layers." in tensor} == {0}
+
+
 def test_tensor_scales_that_llama_cpp_may_ignore(model, tmp_path):
     options = {"dst": tmp_path / "out.gguf", "dry_run": True}
     report = nc.convert(model("qwen2"), to="nvfp4", **options)

@@ -7,6 +7,7 @@ from functools import cached_property
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.gguf_values import Value
 from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.model_card import licence_of
 from narrowcast._checkpoint.convert.notes import warnings_into
 from narrowcast._checkpoint.disk.stamps import Stamp, stamp
 from narrowcast._checkpoint.disk.user_input import shortened
@@ -16,6 +17,7 @@ from narrowcast._checkpoint.gguf.placements import Placement, Slot, placements
 from narrowcast._checkpoint.gguf.settings import Settings, read_settings
 from narrowcast._checkpoint.gguf.storage import ComputedStorage
 from narrowcast._checkpoint.sources.gguf_files import GgufSource
+from narrowcast._checkpoint.sources.side_files import CARD_FILE
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._checkpoint.vocabulary.to_gguf import tokenizer_metadata
 from narrowcast._spec.formats import FLOAT32
@@ -53,6 +55,9 @@ def contents_of(component: Component) -> Contents:
     folder = source.path if source.path.is_dir() else source.path.parent
     stamps = [stamp(path) for glob in _TOKENIZER_FILES for path in folder.glob(glob) if path.is_file()]
     metadata = model_metadata(settings, folder.name if source.path.is_file() else source.origin.name.split("/")[-1])
+    if (folder / CARD_FILE).is_file():
+        licence = licence_of((folder / CARD_FILE).read_bytes())
+        metadata |= {f"general.{key.replace('_', '.')}": text for key, text in licence.items()}
     with warnings_into(notes):
         metadata |= tokenizer_metadata(folder, source.config or {}, settings["vocab_size"])
     return Contents(tensors, metadata, notes, stamps)

@@ -30,6 +30,7 @@ _QUANTIZATION_TAG = re.compile(
 _OTHER_WEIGHTS_TAGS = ("onnx", "transformers.js", "openvino", "coreml", "gguf")
 # The source's evaluation results, and the credit for its quantization.
 _STALE_KEYS = ("model-index", "eval_results", "quantized_by")
+_LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc, unused-ignore]
@@ -82,6 +83,12 @@ def model_card(source_card: bytes | None, origin: Origin, facts: CardFacts) -> b
     sections = [f"---\n{front_matter}---", _section(origin, facts), text]
     # A local source's name may hold bytes that are no text.
     return ("\n\n".join(filter(None, sections)) + "\n").encode(errors="backslashreplace")
+
+
+def licence_of(card: bytes) -> dict[str, str]:
+    """What a card's metadata say of the licence: any of `license`, `license_name` and `license_link`."""
+    metadata, _ = _split(re.sub(r"\r\n?", "\n", card.decode("utf-8-sig", "replace")))
+    return {key: metadata[key] for key in _LICENCE_KEYS if isinstance(metadata.get(key), str)}
 
 
 def _split(card: str) -> tuple[dict[str, Any], str]:
