@@ -9,6 +9,8 @@ from narrowcast._checkpoint.convert.encodings import layouts_for
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, dynamic_activations
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.models.architectures import table as architectures
+from narrowcast._checkpoint.runtimes.comfyui import COMFYUI
+from narrowcast._checkpoint.runtimes.mlx import MLX
 from narrowcast._checkpoint.runtimes.table import CT, DIFFUSERS, RUNTIMES, TRANSFORMERS
 from narrowcast._checkpoint.tensors.scheme_names import CHECKPOINT_SCHEMES
 from proofs.architectures import outcomes
@@ -48,9 +50,10 @@ def commands():
         for gpu, capability in _GPUS.items():
             encodings = [next((n for n in names if _runs_on(engine, n, capability)), None) for names in _BY_PREFERENCE]
             rows.append((engine.title, gpu, *(_options(engine, encoding) for encoding in encodings)))
-    for runtime in (TRANSFORMERS, DIFFUSERS):
+    for runtime in (TRANSFORMERS, DIFFUSERS, COMFYUI):
         kinds = (kind if kind in runtime.encodings else None for kind in ("fp8", "fp4"))
         rows.append((runtime.title, "any, or a CPU", *(_options(runtime, kind) for kind in kinds)))
+    rows.append((MLX.title, "Apple's, or a CPU", _options(MLX, "uint8_affine"), _options(MLX, "int4")))
     return markdown(("Runtime", "GPU", "8 bits", "4 bits"), rows)
 
 
@@ -70,7 +73,7 @@ def _pair(runtime, layout, scheme, activations):
 
 def schemes():
     runtimes, rows = [*_ENGINES, TRANSFORMERS], []
-    for layout in (name for name in WRITABLE if name != "narrowcast"):
+    for layout in (name for name in WRITABLE if name not in ("narrowcast", "mlx", "comfyui")):
         for name, scheme in CHECKPOINT_SCHEMES.items():
             if layout in layouts_for(scheme):
                 wanted = (WEIGHT_ONLY, dynamic_activations(scheme) or WEIGHT_ONLY)

@@ -39,6 +39,10 @@ def stand_in_for_large_models(page, folder):
         from tests.checkpoint.pipelines import save_pipeline
 
         save_pipeline(folder / name)
+    if (name := "flux1-dev.safetensors") in text:
+        from tests.layouts.samples import save_denoiser
+
+        save_denoiser(folder / name)
 
 
 def run(blocks, folder):

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 BF16, E4M3, FNUZ = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
 DTYPES = {
     **{"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": BF16, "BOOL": bool},
-    **{"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64},
+    **{"U8": np.uint8, "I8": np.int8, "I32": np.int32, "U32": np.uint32, "I64": np.int64},
     **{"F8_E4M3": E4M3, "F8_E4M3FNUZ": FNUZ, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
 }
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)

@@ -116,7 +116,7 @@ def test_only_replaces_the_default_and_skip_beats_it(source, converted):
         ({"to": 4}, TypeError, "format"),
         ({"to": "bf16", "layout": "deepseek"}, ValueError, "layout applies only to a scheme"),
         ({"to": "nvfp4", "layout": "deepseek"}, ValueError, "use compressed-tensors or narrowcast"),
-        ({"to": "nvfp4", "layout": "modelopt"}, ValueError, "layout must be one of"),
+        ({"to": "nvfp4", "layout": "awq"}, ValueError, "layout must be one of"),
         ({"to": "nvfp4", "rule": "floor"}, ValueError, "'amax', 'best'"),
         ({"to": "nvfp4", "block": (1, 3)}, ValueError, "whole bytes"),
         ({"to": "nvfp4", "threads": 0}, ValueError, "threads"),

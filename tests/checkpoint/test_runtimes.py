@@ -81,7 +81,7 @@ def test_the_report_has_every_runtime_and_a_line_for_those_that_load(sources):
     report = planned(sources["dense"], "nvfp4", runtime="vllm")
     assert list(report["runtimes"]) == ["vllm", "sglang", "transformers", "diffusers", "comfyui", "llama.cpp", "mlx"]
     assert all(verdict.keys() == {"loads", "reason"} and verdict["reason"] for verdict in report["runtimes"].values())
-    assert list(loads(report).values()) == [True, True, True, False, False, False, None]
+    assert list(loads(report).values()) == [True, True, True, False, False, False, False]
     assert report["load_lines"].keys() == {"vllm", "sglang", "transformers"}
     assert report["load_lines"]["vllm"] == f"vllm serve {report['destination']}"
     assert "read, not run" in report["runtimes"]["vllm"]["reason"]
@@ -155,9 +155,9 @@ def test_a_kind_of_scheme_prefers_the_sources_codes(sources, converted):
         ({"to": "fp4"}, ValueError, "such as nvfp4"),
         ({"to": "nvfp4", "runtime": "tgi"}, ValueError, "runtime must be one of 'vllm'"),
         ({"to": "nvfp4", "runtime": 3}, TypeError, "runtime must be"),
-        ({"to": "nvfp4", "runtime": "llama.cpp"}, nc.CheckpointError, "--to bf16"),
-        ({"to": "nvfp4", "runtime": "mlx"}, nc.CheckpointError, "--to bf16"),
-        ({"to": "nvfp4", "runtime": "comfyui"}, nc.CheckpointError, "--to e4m3"),
+        ({"to": "nvfp4", "runtime": "llama.cpp"}, nc.CheckpointError, "ends in .gguf"),
+        ({"to": "fp8_block", "runtime": "mlx"}, nc.CheckpointError, "use --to mxfp8 --for mlx"),
+        ({"to": "nvfp4", "runtime": "comfyui"}, nc.CheckpointError, "this is a transformers model"),
         ({"to": "e4m3", "runtime": "diffusers"}, nc.CheckpointError, "this is a transformers model"),
         ({"to": "fp8_group", "runtime": "vllm"}, nc.CheckpointError, "use --to fp8_channel --for vllm"),
         ({"to": "fp8_block", "runtime": "vllm", "activations": "none"}, nc.CheckpointError, "without --activations"),

@@ -72,13 +72,12 @@ def test_a_scheme_with_a_further_part_comes_back_and_converts(tmp_path, path, de
             assert_same(getattr(loaded, name), array)
 
 
-def test_another_tools_zero_points_are_decoded_but_neither_loaded_nor_kept(path, converted, decoded):
+def test_another_tools_zero_points_are_decoded_and_loaded_but_not_kept(path, converted, decoded):
     q, values = asymmetric("int8")
     codes, points = q.data.view(np.int8), q.zero_points.view(np.int8)
     files.save_file({"a.weight": codes, "a.weight_scale": q.scales, "a.weight_zero_point": points}, path)
     assert_same(decoded(path)["a.weight"], values)
-    with pytest.raises(nc.CheckpointError, match="has zero points"):
-        nc.load_file(path)
+    assert_same(nc.dequantize(nc.load_file(path)["a.weight"]), values)
     with pytest.raises(nc.CheckpointError, match="cannot be kept as it is"):
         converted(path, "bf16", overrides={"*": "keep"})
 

@@ -27,4 +27,7 @@ def lost(old, new, path=""):
         return sorted(lines)
     if isinstance(old, list) and isinstance(new, list):
         return [f"{path} no longer has {entry!r}" for entry in old if entry not in new]
+    # A verdict is true, false or null, so one that was not known may become known.
+    if path.endswith("/loads") and (old, new) == ("NoneType", "bool"):
+        return []
     return [] if old == new else [f"{path} was {old!r}, and is {new!r}"]

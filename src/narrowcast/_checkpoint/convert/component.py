@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from narrowcast._checkpoint.gguf.reading import GGUF_LAYOUT, read_any_checkpoint
+from narrowcast._checkpoint.gguf.reading import GGUF_LAYOUT, gguf_names, read_any_checkpoint
 from narrowcast._checkpoint.gguf.roles import model_of
 from narrowcast._checkpoint.layouts.activations import Activations
 from narrowcast._checkpoint.models.fusion import Fusion
@@ -26,8 +26,8 @@ class Component:
         self.model = model_of(source, self.checkpoint.tensors)
         self.fusion = Fusion(self.model)
         self.unquantized_layers = UnquantizedLayers(self.model)
-        self.aliases: dict[str, tuple[str, ...]] = {}
-        """The names that a tensor has in the output, where globs match those too. Fill it in before any matching."""
+        self.aliases = gguf_names(self.checkpoint)
+        """The names that a tensor has in a GGUF source or output, which globs match too. Add any before matching."""
         self._matches: dict[str, set[str]] = {}
         self._samples: dict[tuple[str, ...], list[Tensor]] = {}
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 
 from narrowcast._checkpoint.convert.component import Component
-from narrowcast._checkpoint.convert.encodings import Encoding
+from narrowcast._checkpoint.convert.encodings import Encoding, layouts_for
 from narrowcast._checkpoint.convert.request import KEEP, Override, Request
 from narrowcast._checkpoint.models.fusion import Layer
 from narrowcast._checkpoint.models.model import Role
@@ -12,7 +13,7 @@ from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._spec.formats import FLOAT32, Format, is_standard_float
-from narrowcast._spec.schemes import FittedScheme, Scheme
+from narrowcast._spec.schemes import Scheme, is_symmetric
 
 
 class Cause(IntEnum):
@@ -142,8 +143,16 @@ class Selector:
             return True
         if runtime:
             return runtime.quantizes_vocabulary and self._model.spans_vocabulary(tensor)
-        # Every GGUF has a quantized embedding and head, which few other loaders take.
-        return bool(tensor.scheme) and not self._component.is_gguf
+        return bool(tensor.scheme) and not self._leaves_its_loader
+
+    @cached_property
+    def _leaves_its_loader(self) -> bool:
+        """GGUF and MLX quantize embeddings, heads and even routers as a rule, and few other loaders take those."""
+        source_layout = self._component.checkpoint.layout
+        if not (source_layout and source_layout.name == "mlx"):
+            return self._component.is_gguf
+        able = layouts_for(self._encoding) if isinstance(self._encoding, Scheme) else []
+        return (self._request.layout or next(iter(able), None)) not in ("mlx", "narrowcast")
 
     def of_layer(self, layer: Layer, *, moves_together: bool) -> list[Selection]:
         """The selections for a layer's tensors. One that must not be quantized holds back all the others."""
@@ -171,7 +180,7 @@ def scheme_for_keep(tensor: Tensor) -> Scheme | None:
     if not scheme:
         return None
     scale = FLOAT32 if is_standard_float(scheme.scale) else scheme.scale
-    if isinstance(scheme, FittedScheme) and scheme.zero_point == FLOAT32:
+    if tensor.pieces[0].has_foreign_parts and not is_symmetric(scheme):
         # No layout writes such zero points. The nearest scheme has other codes, so `keep` is refused by its name.
         if scheme.element.min == 0:
             return scheme_with(scheme, scale=scale, zero_point=scheme.element)

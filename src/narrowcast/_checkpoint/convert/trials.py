@@ -113,7 +113,8 @@ def _nearest_kinds(encoding: Encoding) -> tuple[str, ...]:
 def _options_text(runtime: Runtime, asked: Request, assignment: Assignment) -> str:
     recipe, encoding = assignment.recipe, assignment.recipe.encoding
     words = encoding_options(encoding)
-    if isinstance(encoding, Scheme) and recipe.layout and recipe.layout.name != layouts_for(encoding)[0]:
+    implied_layouts = (*layouts_for(encoding)[:1], *runtime.layouts[:1]) if isinstance(encoding, Scheme) else ()
+    if implied_layouts and recipe.layout and recipe.layout.name not in implied_layouts:
         words += ["--layout", recipe.layout.name]
     dropped = {
         "--only": asked.only != recipe.request.only,

@@ -9,7 +9,7 @@ from narrowcast._api.elements import pack, unpack
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_items
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.layouts.base import Layout, check_entry, linear_tensors
+from narrowcast._checkpoint.layouts.base import Layout
 from narrowcast._checkpoint.layouts.gptq_reading import (
     LayerEntries,
     are_midpoints,
@@ -20,6 +20,7 @@ from narrowcast._checkpoint.layouts.gptq_reading import (
     stored_zero_points,
 )
 from narrowcast._checkpoint.layouts.gptq_storage import GptqLayer, ZeroPoints
+from narrowcast._checkpoint.layouts.reading import check_entry, linear_tensors
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor

@@ -11,8 +11,9 @@ import numpy as np
 from narrowcast._checkpoint.containers.base import Entry, are_counts
 from narrowcast._checkpoint.containers.reading import read_whole
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.layouts.base import Layout, check_entry, companion, json_in, linear_tensors, read_storage
+from narrowcast._checkpoint.layouts.base import Layout
 from narrowcast._checkpoint.layouts.bitsandbytes_storage import FourBitWeight, Int8Weight, NestedScales
+from narrowcast._checkpoint.layouts.reading import check_entry, companion, json_in, linear_tensors, read_storage
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor

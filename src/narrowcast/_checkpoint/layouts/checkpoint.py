@@ -79,7 +79,8 @@ def _refuse_orphans(source: Source, entries: list[Entry], foreign: Layout | None
     """Codes that were taken for values, or a scale that was left unapplied, would be wrong weights in silence."""
     for entry in entries:
         if any(layout.is_part(entry) for layout in LAYOUTS):
-            raise entry.fault("is an orphan: no scaled weight that can be read goes with it")
+            where = f" in the {foreign.name} layout" if foreign else ""
+            raise entry.fault(f"is an orphan: no scaled weight that can be read{where} goes with it")
     for entry in entries:
         is_integer_weight = entry.dtype in ("int8", "uint8") and entry.name.endswith(".weight")
         if len(entry.shape) >= 2 and entry.bits <= 8 and (entry.float_format or is_integer_weight):
@@ -88,4 +89,6 @@ def _refuse_orphans(source: Source, entries: list[Entry], foreign: Layout | None
             if scale := next((stem + ending for ending in endings if stem + ending in source.entries), None):
                 raise entry.fault(f"is scaled by {scale} in a way that cannot be read")
             if foreign and not (foreign.has_plain_casts and entry.float_format):
-                raise entry.fault(f"holds {entry.dtype_label} codes, but its scale is missing")
+                raise entry.fault(
+                    f"holds {entry.dtype_label} codes, but its scale is missing from this {foreign.name} checkpoint"
+                )

@@ -17,21 +17,13 @@ from narrowcast._checkpoint.layouts.activations import (
     dynamic_activations,
     static_activations,
 )
-from narrowcast._checkpoint.layouts.base import (
-    FLOAT_SCALES,
-    UnfitError,
-    WritableLayout,
-    check_not_embedding,
-    companion,
-    linear_pieces,
-    read_storage,
-    unpacked_shape,
-    with_tensor_scale,
-)
+from narrowcast._checkpoint.layouts.base import FLOAT_SCALES, UnfitError, WritableLayout
 from narrowcast._checkpoint.layouts.comfyui_layers import DECLARATION_SUFFIX, FORMATS, declared_layers, options_for
 from narrowcast._checkpoint.layouts.comfyui_storage import Layer, SwizzledLayer
 from narrowcast._checkpoint.layouts.modelopt import store_as_modelopt
 from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.reading import companion, read_storage, unpacked_shape, with_tensor_scale
+from narrowcast._checkpoint.layouts.writing import check_not_embedding, linear_pieces
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.sources.markers import COMFYUI_KEY
 from narrowcast._checkpoint.sources.source import Source

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.layouts.base import json_in
+from narrowcast._checkpoint.layouts.reading import json_in
 from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, metadata_object
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._spec.formats import E4M3, E5M2

@@ -8,23 +8,24 @@ from typing import Any, NamedTuple
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import read_whole
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, Arguments, Attention
-from narrowcast._checkpoint.layouts.base import (
-    FLOAT_SCALES,
-    WritableLayout,
-    check_whole_groups,
-    companion,
-    declared_block,
-    is_plain_integer_scheme,
-    linear_pieces,
-    new_storage,
-    read_storage,
-    unpacked_shape,
-    with_block_parts_reshaped,
-    with_tensor_scale,
-)
+from narrowcast._checkpoint.layouts.base import FLOAT_SCALES, WritableLayout
 from narrowcast._checkpoint.layouts.compressed_tensors_config import MICROSCALED, format_of, quantization_config
 from narrowcast._checkpoint.layouts.compressed_tensors_storage import in_words, with_zero_point_entry
 from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.reading import (
+    companion,
+    declared_block,
+    read_storage,
+    unpacked_shape,
+    with_tensor_scale,
+)
+from narrowcast._checkpoint.layouts.writing import (
+    check_whole_groups,
+    is_plain_integer_scheme,
+    linear_pieces,
+    new_storage,
+    with_block_parts_reshaped,
+)
 from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with

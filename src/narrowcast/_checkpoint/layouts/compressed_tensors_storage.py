@@ -65,7 +65,7 @@ class PackedWords(Storage):
         rows, columns = self._blocks_of(part, window)
         wider = from_word_start(rows)
         words = read_transposed(entry, self.block_grid.columns, self._zero_point_words(window.matrix, wider), columns)
-        return transpose(unpack(words.view(np.uint8), self._bits, count=len(wider))[:, -len(rows) :])
+        return transpose(unpack(words, self._bits, count=len(wider))[:, -len(rows) :])
 
     def _write_per_block(self, writer: Writer, part: Part, window: Window, array: Array) -> None:
         entry = self.parts[part.name]

@@ -11,18 +11,15 @@ from narrowcast._checkpoint.layouts.activations import (
     Attention,
     dynamic_activations,
 )
-from narrowcast._checkpoint.layouts.base import (
-    WritableLayout,
+from narrowcast._checkpoint.layouts.base import WritableLayout
+from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.reading import declared_block, read_storage, stored_kv_cache, unpacked_shape
+from narrowcast._checkpoint.layouts.writing import (
     check_not_embedding,
-    declared_block,
     linear_pieces,
     new_storage,
-    read_storage,
-    stored_kv_cache,
-    unpacked_shape,
     with_block_parts_reshaped,
 )
-from narrowcast._checkpoint.layouts.outcome import Outcome
 from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with

@@ -5,15 +5,10 @@ from typing import Any
 
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.layouts.activations import Activations
-from narrowcast._checkpoint.layouts.base import (
-    UnfitError,
-    WritableLayout,
-    check_whole_groups,
-    companion,
-    new_storage,
-    read_storage,
-)
+from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
 from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.reading import companion, read_storage
+from narrowcast._checkpoint.layouts.writing import check_whole_groups, new_storage
 from narrowcast._checkpoint.models.model import Model, Role
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.tensor import Tensor, swapped

@@ -11,17 +11,7 @@ from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import read_whole
 from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.activations import Activations
-from narrowcast._checkpoint.layouts.base import (
-    FLOAT_SCALES,
-    UnfitError,
-    WritableLayout,
-    check_entry,
-    check_not_embedding,
-    check_whole_groups,
-    is_plain_integer_scheme,
-    linear_pieces,
-    linear_tensors,
-)
+from narrowcast._checkpoint.layouts.base import FLOAT_SCALES, UnfitError, WritableLayout
 from narrowcast._checkpoint.layouts.gptq_reading import (
     LayerEntries,
     are_midpoints,
@@ -34,15 +24,22 @@ from narrowcast._checkpoint.layouts.gptq_reading import (
 )
 from narrowcast._checkpoint.layouts.gptq_storage import GptqLayer, ReorderedLayer, ZeroPoints, groups_in_order
 from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.reading import check_entry, linear_tensors
+from narrowcast._checkpoint.layouts.writing import (
+    check_whole_groups,
+    is_plain_integer_scheme,
+    linear_matrices,
+)
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.sources.markers import GPTQ_FILE, objects_in
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with, with_zero_points
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
+from narrowcast._checkpoint.tensors.windows import is_oversized
 from narrowcast._checkpoint.tensors.words import WORD_BITS, word_count
 from narrowcast._spec.formats import FLOAT16, Format
-from narrowcast._spec.schemes import Scheme, is_symmetric
+from narrowcast._spec.schemes import FittedScheme, Scheme, is_symmetric
 
 _WIDTHS = (2, 3, 4, 8)
 
@@ -79,15 +76,20 @@ class Gptq(WritableLayout):
             return None
         return scheme_with(scheme, scale=FLOAT16)
 
+    def searched(self, scheme: Scheme) -> Scheme:
+        """A negative scale gives a group's largest value the extra code, -8. auto-round's files have them too."""
+        fitted = scheme if isinstance(scheme, FittedScheme) else scheme_with(scheme, fitted=True)
+        return fitted if isinstance(fitted, FittedScheme) and fitted.can_be_fitted else scheme
+
     def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
-        names, shape, transposed = linear_pieces(tensor, model)
-        check_not_embedding(tensor, model)
-        if len(shape) == 3:
-            raise UnfitError("it is a stack of experts that cannot be cut into linear modules")
+        names, shape, transposed = linear_matrices(tensor, model)
         check_whole_groups(shape, scheme)
         if shape[0] % WORD_BITS or shape[1] % WORD_BITS:
             raise UnfitError(f"GPTQ's loaders need multiples of {WORD_BITS}, and it is {shape[0]} x {shape[1]}")
-        return Tensor(tensor.name, tensor.shape, tuple(_store(name, shape, scheme) for name in names), transposed)
+        pieces = tuple(_store(name, shape, scheme) for name in names)
+        if is_oversized(pieces[0].window_sides):
+            raise UnfitError("its groups are too long to be transposed: use a shorter --block")
+        return Tensor(tensor.name, tensor.shape, pieces, transposed)
 
     def config(self, outcome: Outcome) -> dict[str, Any]:
         model, (usual, *others) = outcome.model, outcome.groups

@@ -12,7 +12,8 @@ from narrowcast._api.elements import unpack
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import Array, read_whole
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.layouts.base import FLOAT_SCALES, check_entry, companion
+from narrowcast._checkpoint.layouts.base import FLOAT_SCALES
+from narrowcast._checkpoint.layouts.reading import check_entry, companion
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import integer_scheme
 from narrowcast._checkpoint.tensors.storage import Storage
@@ -61,7 +62,7 @@ def fitting_group_size(layer: LayerEntries, columns: int, sizes: list[int]) -> i
         raise layer.scales.fault(
             f"has {count} groups for {columns} inputs, and the config has groups of {' or '.join(map(str, sizes))}"
         )
-    return min(fitting, key=lambda size: columns % size != 0)
+    return min(fitting, key=lambda size: size < 0 or columns % size != 0)
 
 
 def stored_zero_points(layer: LayerEntries) -> Array:
@@ -76,7 +77,7 @@ def are_midpoints(stored: Array, bits: int, outputs: int, *, less: int) -> bool:
 
 def has_all_bits_set(stored: Array, bits: int, outputs: int) -> bool:
     """Whether any one zero point has."""
-    return bool(np.max(unpack(stored, bits, count=outputs)) == 2**bits - 1)
+    return bool(np.max(unpack(stored.view(np.uint32), bits, count=outputs)) == 2**bits - 1)
 
 
 def layer_storage(layer: LayerEntries, shape: tuple[int, int], bits: int, size: int, *, is_symmetric: bool) -> Storage:

@@ -84,7 +84,7 @@ class GptqLayer(Storage):
         words = read_items(entry, entry.shape[1], rows, words_of(wider, self._bits)).view(np.uint32)
         if self.zero_points == ZeroPoints.LESS_ONE_BY_WORD:
             words += np.uint32(0xFFFFFFFF // (2**self._bits - 1))
-        return np.asarray(unpack(words.view(np.uint8), self._bits, count=len(wider))[:, -len(outputs) :])
+        return np.asarray(unpack(words, self._bits, count=len(wider))[:, -len(outputs) :])
 
     def write_parts(self, writer: Writer, window: Window, arrays: PartArrays) -> None:
         super().write_parts(writer, window, _mirrored(arrays, self._bits) if "zero_points" in arrays else arrays)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from narrowcast._checkpoint.layouts.base import Layout, companion, declared_block, read_storage
+from narrowcast._checkpoint.layouts.base import Layout
+from narrowcast._checkpoint.layouts.reading import companion, declared_block, read_storage
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import BlockShape
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole

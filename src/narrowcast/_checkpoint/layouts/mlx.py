@@ -11,20 +11,11 @@ import numpy as np
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.activations import Activations
-from narrowcast._checkpoint.layouts.base import (
-    FLOAT_SCALES,
-    UnfitError,
-    WritableLayout,
-    check_entry,
-    check_whole_groups,
-    companion,
-    linear_pieces,
-    linear_tensors,
-    new_storage,
-    unpacked_shape,
-)
+from narrowcast._checkpoint.layouts.base import FLOAT_SCALES, UnfitError, WritableLayout
 from narrowcast._checkpoint.layouts.mlx_experts import place_in_stack, separate_names
 from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.reading import check_entry, companion, linear_tensors, unpacked_shape
+from narrowcast._checkpoint.layouts.writing import check_whole_groups, linear_pieces, new_storage
 from narrowcast._checkpoint.models.architectures import Architecture
 from narrowcast._checkpoint.models.model import Model, Role, module_of
 from narrowcast._checkpoint.sources.source import Source
@@ -86,8 +77,10 @@ class Mlx(WritableLayout):
             names, shape, transposed = [tensor.name], tensor.shape, False
         else:
             names, shape, transposed = linear_pieces(tensor, model)
-        if len(shape) == 3 and (transposed or not tensor.name.endswith(".weight")):
+        if len(shape) == 3 and (transposed or ".switch_mlp." not in tensor.name):
             raise UnfitError("it is a stack of experts whose names in MLX are not known")
+        if module_of(tensor.name).endswith(model.architecture.endings("requantized", "mlx")):
+            raise UnfitError("MLX would cut it up and quantize it a second time")
         check_whole_groups(shape, scheme)
         if shape[-1] % 32:
             raise UnfitError(f"its width, {shape[-1]}, is no multiple of 32")
@@ -101,7 +94,9 @@ class Mlx(WritableLayout):
         by_module = {module_of(piece.data.name): _settings(piece) for piece in pieces}
         config = usual | {module: settings for module, settings in by_module.items() if settings != usual}
         # A lone file has no config.json to say which model its stacks belong to.
-        return config | {"model_type": outcome.model.name} if outcome.is_lone_file else config
+        if outcome.is_lone_file and outcome.model.types:
+            config["model_type"] = outcome.model.name
+        return config
 
     def description(self, outcome: Outcome) -> dict[str, Any]:
         # transformers stops at a description with no method. It would pass over one whose method it does not know.

@@ -15,24 +15,23 @@ from narrowcast._checkpoint.layouts.activations import (
     dynamic_activations,
     static_activations,
 )
-from narrowcast._checkpoint.layouts.base import (
-    FLOAT_SCALES,
-    UnfitError,
-    WritableLayout,
-    check_not_embedding,
-    check_whole_groups,
+from narrowcast._checkpoint.layouts.base import FLOAT_SCALES, WritableLayout
+from narrowcast._checkpoint.layouts.modelopt_config import PRODUCER, quantization_config, side_document
+from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.reading import (
     companion,
     declared_block,
-    linear_pieces,
-    new_storage,
     read_storage,
     stored_kv_cache,
     unpacked_shape,
-    with_block_parts_reshaped,
     with_tensor_scale,
 )
-from narrowcast._checkpoint.layouts.modelopt_config import PRODUCER, quantization_config, side_document
-from narrowcast._checkpoint.layouts.outcome import Outcome
+from narrowcast._checkpoint.layouts.writing import (
+    check_whole_groups,
+    linear_matrices,
+    new_storage,
+    with_block_parts_reshaped,
+)
 from narrowcast._checkpoint.models.model import Model, module_of
 from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, MODELOPT_FILE, QUANTIZATION_KEYS, objects_in
 from narrowcast._checkpoint.sources.source import Source
@@ -93,10 +92,7 @@ class ModelOpt(WritableLayout):
         return dynamic_activations(scheme) or WEIGHT_ONLY
 
     def arrange(self, tensor: Tensor, scheme: Scheme, activations: Activations, model: Model) -> Tensor:
-        names, shape, transposed = linear_pieces(tensor, model)
-        check_not_embedding(tensor, model)
-        if len(shape) == 3:
-            raise UnfitError("it is a stack of experts that cannot be cut into linear modules")
+        names, shape, transposed = linear_matrices(tensor, model)
         check_whole_groups(shape, scheme)
         pieces = tuple(store_as_modelopt(name, shape, scheme) for name in names)
         return Tensor(tensor.name, tensor.shape, pieces, transposed)

@@ -28,7 +28,11 @@ def _findings(outcome: Outcome) -> Iterator[Verdict]:
     model = outcome.model
     if len(model.source.shards) > 1:
         yield fails("it loads a model from one file, and this has several")
-    if model.kind == ModelKind.DIFFUSERS:
+    if outcome.layout is None:
+        yield unknown("it reads these dtypes, but narrowcast has no record of the models that it has")
+    elif model.kind == ModelKind.ADAPTER:
+        yield fails("it would take an adapter's codes for values")
+    elif model.kind == ModelKind.DIFFUSERS:
         yield unknown(
             "it renames and joins the tensors of most diffusers models: convert the single file that it loads"
         )

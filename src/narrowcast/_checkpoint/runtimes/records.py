@@ -45,6 +45,11 @@ def unknown(reason: str) -> Verdict:
     return Verdict(None, reason)
 
 
+ONLY_EXPERTS = fails("this layout holds only experts")
+ONLY_FOR_GPT_OSS = {"gpt-oss": ("interleaved_experts", "it reads the gpt-oss layout only for gpt-oss")}
+"""The `layout_conditions` of every runtime that reads that layout."""
+
+
 @dataclass(frozen=True)
 class Row:
     """A runtime's verdicts on some schemes in one layout: for dense layers, and for experts."""

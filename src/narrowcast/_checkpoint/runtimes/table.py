@@ -16,8 +16,9 @@ from narrowcast._checkpoint.runtimes.layer_rules import (
 )
 from narrowcast._checkpoint.runtimes.llama_cpp import LLAMA_CPP
 from narrowcast._checkpoint.runtimes.mlx import MLX
-from narrowcast._checkpoint.runtimes.records import Row, Runtime, fails, runs, unknown
-from narrowcast._spec.formats import BFLOAT16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
+from narrowcast._checkpoint.runtimes.records import ONLY_EXPERTS, ONLY_FOR_GPT_OSS, Row, Runtime, fails, runs, unknown
+from narrowcast._checkpoint.tensors.shared_schemes import integer_scheme
+from narrowcast._spec.formats import BFLOAT16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FLOAT32
 from narrowcast._spec.schemes import Scheme
 
 CT, DEEPSEEK, GPT_OSS, GPTQ, MODELOPT = "compressed-tensors", "deepseek", "gpt-oss", "gptq", "modelopt"
@@ -30,7 +31,12 @@ _FP8_FORMATS = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
 _ENCODINGS: dict[str, tuple[str | Scheme, ...]] = {
     "fp8": ("fp8_channel", "fp8_block", "fp8_tensor"),
     "fp4": ("nvfp4", "mxfp4"),
-    "int4": ("int4_group", Scheme("int4", (1, 64), "float32"), Scheme("int4", (1, 32), "float32")),
+    # Zero points come last, so they are chosen only to keep a source's codes.
+    "int4": tuple(
+        integer_scheme(4, (1, size), FLOAT32, has_zero_points=has_zero_points)
+        for has_zero_points in (False, True)
+        for size in (128, 64, 32)
+    ),
 }
 
 _NO_KERNEL = fails("it has no kernel for this scheme")
@@ -40,12 +46,9 @@ _NOT_BY_TOKEN = fails("its kernels for experts cannot pair one weight scale with
 _SCALE_NAME = fails("without tiles it looks for weight_scale, and this layout has weight_scale_inv")
 _FNUZ = fails("it expects E4M3FN, and rounds FNUZ codes to that; on MI300 it makes FNUZ by itself")
 _UNTRACED = unknown("its kernel for this scheme checks shapes in compiled code, which was not read")
-_ONLY_EXPERTS = fails("this layout holds only experts")
 _ONLY_SYMMETRIC = fails("its GPTQ kernels take only symmetric weights; compressed-tensors may have zero points")
 _NEEDS_INPUT_SCALES = fails("in this layout it needs each layer's input scale, which only calibration gives")
 _NEEDS_GPTQMODEL = unknown("it hands this layout to the packages optimum and gptqmodel, which were not run")
-
-_ONLY_FOR_GPT_OSS = {GPT_OSS: ("interleaved_experts", "it reads the gpt-oss layout only for gpt-oss")}
 
 VLLM = Runtime(
     name="vllm",
@@ -55,7 +58,7 @@ VLLM = Runtime(
     is_engine=True,
     layouts=(CT, DEEPSEEK, GPT_OSS),
     encodings=_ENCODINGS,
-    layout_conditions=_ONLY_FOR_GPT_OSS,
+    layout_conditions=ONLY_FOR_GPT_OSS,
     rows=(
         Row(CT, "fp8_tensor fp8_channel", runs(75), _NEEDS_ACTIVATIONS, ("none",)),
         Row(CT, "fp8_tensor", runs(75, rocm=True), _NOT_BY_TOKEN, ("dynamic",)),
@@ -90,7 +93,7 @@ VLLM = Runtime(
         ),
         Row(DEEPSEEK, "*_fnuz", _FNUZ, _FNUZ),
         Row(DEEPSEEK, "fp8_tensor", _SCALE_NAME, _SCALE_NAME),
-        Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs(80, rocm=True)),
+        Row(GPT_OSS, "mxfp4", ONLY_EXPERTS, runs(80, rocm=True)),
         Row(GPTQ, "int[48]_group", runs(75), runs(75), blocks=_MARLIN_GROUPS),
         Row(GPTQ, "int[48]_channel", runs(75), _UNTRACED),
         Row(GPTQ, "uint*", _ONLY_SYMMETRIC, _ONLY_SYMMETRIC),
@@ -114,7 +117,7 @@ SGLANG = Runtime(
     is_engine=True,
     layouts=(CT, DEEPSEEK, GPT_OSS),
     encodings=_ENCODINGS,
-    layout_conditions=_ONLY_FOR_GPT_OSS,
+    layout_conditions=ONLY_FOR_GPT_OSS,
     rows=(
         Row(CT, "fp8_tensor fp8_channel", runs(80, rule=unpadded_marlin), _NEEDS_ACTIVATIONS, ("none",)),
         # From 8.0 to 8.6 it falls back to a kernel that takes only some shapes, and no experts.
@@ -146,7 +149,7 @@ SGLANG = Runtime(
         ),
         Row(DEEPSEEK, "*_fnuz", _FNUZ, _FNUZ),
         Row(DEEPSEEK, "fp8_tensor", _SCALE_NAME, _SCALE_NAME),
-        Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs(80)),
+        Row(GPT_OSS, "mxfp4", ONLY_EXPERTS, runs(80)),
         Row(
             GPTQ,
             "int[48]_group",
@@ -175,16 +178,16 @@ TRANSFORMERS = Runtime(
     kinds=(ModelKind.TRANSFORMERS,),
     layouts=(CT, DEEPSEEK, GPT_OSS),
     encodings=_ENCODINGS,
-    layout_conditions=_ONLY_FOR_GPT_OSS,
+    layout_conditions=ONLY_FOR_GPT_OSS,
     rows=(
         Row(CT, "fp8_group fp8_block mxfp8", runs(), fails("it takes FP8 experts with at most one scale for a row")),
         Row(CT, "nvfp4", runs(), fails("it leaves out the experts' global scale: wrong values, and no error")),
         Row(CT, "int8_*", runs(), fails("it takes integer experts only if they are packed"), ("dynamic", "static")),
-        Row(CT, "uint*", runs(), fails("it leaves out the experts' zero points")),
+        Row(CT, "uint*", runs(), fails("it cannot load experts with zero points")),
         Row(CT, "*", runs(), runs()),
         Row(GPTQ, "*", _NEEDS_GPTQMODEL, _NEEDS_GPTQMODEL),
         Row(DEEPSEEK, "*", runs(rule=equal_tiles), runs(rule=equal_tiles)),
-        Row(GPT_OSS, "mxfp4", _ONLY_EXPERTS, runs()),
+        Row(GPT_OSS, "mxfp4", ONLY_EXPERTS, runs()),
     ),
     otherwise=fails("it has no loader for this layout"),
     casts=_FP8_FORMATS,

@@ -68,24 +68,24 @@ def _described_beside(folder: Folder, headers: list[Header]) -> dict[str, Any]:
     if not any(entry.name.endswith(".qweight") for header in headers for entry in header.entries):
         return {}
     if gptq := folder.read_optional(GPTQ_FILE):
-        return {"quant_method": "gptq"} | _with_usual_method(gptq, may_be_mlx=False)
+        return _with_usual_method(gptq | {"quant_method": gptq.get("quant_method") or "gptq"})
     if awq := folder.read_optional(AWQ_FILE):
         return {"quant_method": "awq"} | {_AWQ_KEYS.get(key, key): value for key, value in awq.items()}
     return {}
 
 
-def _with_usual_method(description: dict[str, Any], *, may_be_mlx: bool = True) -> dict[str, Any]:
+def _with_usual_method(description: dict[str, Any]) -> dict[str, Any]:
     """The description, with the quant_method by which we know its layout. Some have another, and some none."""
     method = description.get("quant_method")
     if method == "mxfp8":
         return {"activation_scheme": "dynamic", **description, "quant_method": "fp8", "weight_block_size": [1, 32]}
     if method:
-        return {**description, "quant_method": _OTHER_METHOD_NAMES.get(str(method), method)}
+        return {**description, "quant_method": _OTHER_METHOD_NAMES.get(str(method), str(method).lower())}
     if description.get("load_in_4bit") or description.get("load_in_8bit"):
         return {**description, "quant_method": "bitsandbytes"}
     if description.keys() >= {"bits", "desc_act"}:
         return {**description, "quant_method": "gptq"}
-    if may_be_mlx and description.keys() >= {"bits", "group_size"}:
+    if description.keys() >= {"bits", "group_size"}:
         return {**description, "quant_method": "mlx"}
     return description
 

@@ -1,6 +1,7 @@
 """How far one array is from another."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -44,12 +45,17 @@ def overall_error(differences: dict[str, Difference]) -> float | None:
     ).relative_error
 
 
-def quick_difference(before: Array, after: Array | Quantized) -> Difference:
-    """To about six digits, in one pass, and in float32 where its range allows. An error under 2^-30 may read as 0."""
+def quick_difference(before: Array, after: Array | Quantized, check: Callable[[], object] | None = None) -> Difference:
+    """To about six digits, in one pass, and in float32 where its range allows. An error under 2^-30 may read as 0.
+
+    `check` is called where the quick way fails, as it does for any NaN or infinity.
+    """
     if before.itemsize <= 4:
         error, signal = squared_norms(before, after, FLOAT32)
         if math.isfinite(error + signal) and signal >= before.size * _LEAST_MEAN_SQUARE:
             return Difference(error, signal)
+    if check:
+        check()
     return difference(before, dequantize(after) if isinstance(after, Quantized) else after)
 
 
