@@ -94,11 +94,11 @@ def main():
     options = parser.parse_args()
     run, rows = provenance(options.commit, ("numpy", "llvmlite", "torch")), []
     for row in _rows(options):
-        rows.append(row)
-        print(row, *(f"MISSED {name}" for name in misses(row)), flush=True)
+        rows.append({**row, "missed": list(misses(row))})
+        print(rows[-1], flush=True)
         if options.json:
             write(options.json, run, rows)
-    return int(any(name for row in rows for name in misses(row)))
+    return int(any(row["missed"] for row in rows))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 LOSS = 0.95
 """A speed under this share of a peer's is shown in bold. Closer than that is noise."""
+MISSED = "†"
+"""It follows a figure that misses its target."""
 
 
 def table(headings, rows):

@@ -8,13 +8,15 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks import recorded, tables
+from benchmarks import fitted_tables, recorded, tables
 from benchmarks.products import tables as product_tables
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
 CHART = ROOT / "docs" / "performance.png"
 _SECTION = re.compile(r"<!-- figures: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+_MODULES = {"linear": product_tables, "fitted": fitted_tables}
+"""By the first word of a section's name."""
 
 
 def rewritten(page):
@@ -22,7 +24,7 @@ def rewritten(page):
 
     def section(match):
         name = match[1]
-        module = product_tables if name.startswith("linear_") else tables
+        module = _MODULES.get(name.partition("_")[0], tables)
         return f"<!-- figures: {name} -->\n{getattr(module, name)()}\n<!-- end -->"
 
     return _SECTION.sub(section, page)

@@ -3,12 +3,11 @@
 from functools import wraps
 
 from benchmarks import recorded
-from benchmarks.markdown import LOSS, grid, number, table
+from benchmarks.markdown import LOSS, MISSED, grid, number, table
 from benchmarks.products.cases import BFLOAT16, GGML, REPACKED_GGML, SMALL_LAYER, rivals
 from benchmarks.products.targets import Results, model_misses
 
 NOT_RECORDED = "No run is recorded."
-MISSED = "†"
 RUNS = {"gpu": "GPU", "cpu": "CPU", "model": "Model"}
 
 
@@ -190,9 +189,7 @@ def linear_headline():
     return table(["`linear` with NVFP4 weights, 14336 x 4096", "Rows of x", "Speed"], lines)
 
 
-def _machine(name, run):
-    if name == "gpu":
-        return run["gpu"]
+def described_processor(run):
     described = "{model name}, family {cpu family}, model {model}; {logical cores} logical cores; {cache size} of cache"
     return described.format_map(run["processor"])
 
@@ -203,5 +200,6 @@ def linear_hardware():
         if file := _read(name):
             run = file["run"]
             software = ", ".join(f"{package} {version}" for package, version in run["versions"].items() if version)
-            lines.append([title, _machine(name, run), software, f"{run['commit']}, on {run['date']}"])
+            machine = run["gpu"] if name == "gpu" else described_processor(run)
+            lines.append([title, machine, software, f"{run['commit']}, on {run['date']}"])
     return table(["Run", "As the machine reports it", "Software", "Commit"], lines) if lines else NOT_RECORDED
