@@ -83,3 +83,20 @@ def skeleton(path, architecture="llama", layers=2, width=256, experts=0, heads_p
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def rewritten(path, copy, keep=lambda key: True, values=(), tensors=None):
+    """A copy of a float32 file, with some of its keys, further `values`, and other `tensors`. None removes one."""
+    changed = {key for key, *_ in values}
+    metadata = {key: value for key, value in metadata_of(path).items() if keep(key) and key not in changed}
+    _, architecture = metadata.pop("general.architecture")
+    kept = [(key, value, *types) for key, (types, value) in metadata.items()]
+    arrays = {name: tensor.data for name, tensor in tensors_of(path).items()} | (tensors or {})
+    return write(
+        copy, {name: data for name, data in arrays.items() if data is not None}, architecture, [*kept, *values]
+    )
+
+
+def without_keys(path, copy, start="narrowcast."):
+    """By default, the file as another converter would have written it."""
+    return rewritten(path, copy, lambda key: not key.startswith(start))

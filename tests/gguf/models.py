@@ -65,11 +65,12 @@ def save(name, folder):
     return write_tokenizer(tokenizer, folder)
 
 
-def last_logits(folder, tokens):
+def last_logits(folder, tokens, missing=0):
+    """transformers must find every tensor but so many, and no others."""
     model, faults = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
-    assert not any(faults.values()), faults
+    assert len(faults.pop("missing_keys")) == missing and not any(faults.values()), faults
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0, -1].float().numpy()
 

@@ -11,7 +11,7 @@ import transformers
 import narrowcast as nc
 from tests.checkpoint import files as safetensors_files
 from tests.gguf import files, llama_cpp, models
-from tests.gguf.files import relative_error
+from tests.gguf.files import relative_error, without_keys
 from tests.gguf.models import MODELS, TEXT
 from tests.vocabulary.peers import llama_cpp_ids, original_ids
 from tests.vocabulary.tokenizers import HARD_TEXT
@@ -79,16 +79,6 @@ def test_windows_that_cut_heads_and_rows_give_the_same_bytes(model, tmp_path, mo
     assert run(tmp_path / "cut") == expected
 
 
-def without_keys(path, copy, start="narrowcast."):
-    """By default, the file as another converter would have written it."""
-    metadata = {key: value for key, value in files.metadata_of(path).items() if not key.startswith(start)}
-    _, architecture = metadata.pop("general.architecture")
-    values = [(key, value, *types) for key, (types, value) in metadata.items()]
-    return files.write(
-        copy, {name: tensor.data for name, tensor in files.tensors_of(path).items()}, architecture, values
-    )
-
-
 @pytest.mark.parametrize("name", ["llama3", "gemma3"])
 def test_the_way_back_needs_no_key_of_ours(model, name, tmp_path):
     rope = {**MODELS["llama3"][2]["rope_parameters"], "original_max_position_embeddings": 8192, "factor": 32.0}
@@ -111,12 +101,6 @@ def test_the_way_back_reports_what_is_amiss_with_the_tokenizer(model, tmp_path, 
     (warning,) = report["warnings"]
     assert message in warning
     assert nc.compare(model(name), tmp_path / "back")["relative_error"] == 0
-
-
-def test_rotary_divisors_that_no_config_gives_are_refused(model, tmp_path):
-    nc.convert(model("llama3"), tmp_path / "ours.gguf", to="f32")
-    with pytest.raises(nc.CheckpointError, match=r"rope_freqs\.weight is not Llama 3's scaling"):
-        nc.convert(without_keys(tmp_path / "ours.gguf", tmp_path / "theirs.gguf"), tmp_path / "back", to="f32")
 
 
 def test_the_older_spelling_of_a_config_gives_the_same_file(model, tmp_path):
@@ -158,7 +142,10 @@ def test_a_model_that_llama_cpp_would_run_otherwise_is_refused(model, tmp_path, 
 def test_the_report_says_what_is_left_out(model, tmp_path):
     (warning,) = nc.convert(model("multimodal gemma3"), tmp_path / "a.gguf", to="f16", dry_run=True)["warnings"]
     assert "only the text model" in warning
-    for name, changes in (("mistral", {}), ("qwen2", {"use_sliding_window": True})):
+    for name, changes in (
+        ("mistral", {}),
+        ("qwen2", {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}),
+    ):
         source = models.with_config(model(name), tmp_path / name, sliding_window=100, **changes)
         (warning,) = nc.convert(source, tmp_path / "a.gguf", to="f16", dry_run=True)["warnings"]
         assert "beyond 100 tokens" in warning

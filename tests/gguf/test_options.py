@@ -35,6 +35,31 @@ def test_globs_take_either_name_and_the_last_option_wins(model, tmp_path):
     assert "quantized already" in report["warnings"][0]
 
 
+def test_a_later_option_reaches_a_router_that_an_earlier_one_named(model, tmp_path):
+    overrides = {"*.ffn_gate_inp.weight": "q8_0", "blk.1.*": "f16"}
+    nc.convert(model("qwen3_moe"), tmp_path / "a.gguf", to="q8_0", overrides=overrides, skip="blk.0.*")
+    types = files.types_of(tmp_path / "a.gguf")
+    assert [types[f"blk.{layer}.ffn_gate_inp.weight"] for layer in (0, 1)] == ["F32", "F16"]
+
+
+def test_globs_take_ggufs_names_on_the_way_back(model, tmp_path):
+    nc.convert(model("qwen3_moe"), tmp_path / "a.gguf", to="f32")
+    report = nc.convert(tmp_path / "a.gguf", tmp_path / "back", to="bf16", only=["blk.0.attn_q.weight", "*.1.ffn_up_*"])
+    cast = {name for name, array in safetensors_files.read(tmp_path / "back").items() if array.dtype != np.float32}
+    experts = {f"model.layers.1.mlp.experts.{number}.up_proj.weight" for number in range(4)}
+    assert (cast, report["warnings"]) == ({"model.layers.0.self_attn.q_proj.weight", *experts}, [])
+
+
+@pytest.mark.parametrize(("scheme", "type"), [("uint4_affine", "q4_1"), ("mxfp4", "mxfp4")])
+def test_a_quantized_head_and_embedding_keep_their_codes_too(model, tmp_path, scheme, type):
+    nc.convert(model("llama"), tmp_path / "source", to=scheme, runtime="mlx")
+    report = nc.convert(tmp_path / "source", tmp_path / "a.gguf", to=type)
+    assert {tensor["action"] for name, tensor in report["tensors"].items() if "norm" not in name} == {"keep codes"}
+    nc.convert(tmp_path / "source", tmp_path / "decoded", to="f32")
+    tokens, logits = llama_cpp.last_logits(tmp_path / "a.gguf", TEXT)
+    assert relative_error(logits, models.last_logits(tmp_path / "decoded", tokens)) < 0.05
+
+
 def test_the_experts_of_a_stack_move_together(model, tmp_path):
     report = nc.convert(model("qwen3_moe"), tmp_path / "a.gguf", to="q8_0", skip="*.0.mlp.experts.2.up_proj.weight")
     types = files.types_of(tmp_path / "a.gguf")
@@ -112,6 +137,22 @@ def test_nvfp4_keeps_its_input_scales_only_with_its_codes(model, tmp_path):
     assert "dropped: blk.0.ffn_up.input_scale" in report["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    ("layout", "ending", "power"), [(None, "input_global_scale", 1), ("modelopt", "input_scale", -1)]
+)
+def test_input_scales_come_back_with_the_codes(model, tmp_path, layout, ending, power):
+    nc.convert(model("qwen3_moe"), tmp_path / "source", to="nvfp4")
+    tensors = safetensors_files.read(tmp_path / "source")
+    modules = [name.removesuffix(".weight_packed") for name in tensors if name.endswith("_packed")]
+    scales = {module: 2.0**number for number, module in enumerate(modules)}
+    tensors |= {f"{module}.input_global_scale": np.float32([scale]) for module, scale in scales.items()}
+    safetensors_files.write(tmp_path / "source", tensors, None)
+    nc.convert(tmp_path / "source", tmp_path / "a.gguf", to="nvfp4")
+    assert nc.convert(tmp_path / "a.gguf", tmp_path / "back", to="nvfp4", layout=layout)["activations"] == "static"
+    back = safetensors_files.read(tmp_path / "back")
+    assert {module: back[f"{module}.{ending}"].item() ** power for module in modules} == scales
+
+
 def test_a_stack_gets_input_scales_only_if_each_expert_has_one(model, tmp_path):
     nc.convert(model("qwen3_moe"), tmp_path / "source", to="nvfp4")
     tensors = safetensors_files.read(tmp_path / "source")
@@ -147,7 +188,8 @@ def test_tensor_scales_that_llama_cpp_may_ignore(model, tmp_path):
     assert report["tensors"]["model.layers.0.mlp.up_proj.weight"]["to"] == "q4_k"
     assert "--set '*.ffn_*=nvfp4'" in report["warnings"][0]
     falcon = files.skeleton(tmp_path / "falcon.gguf", "falcon")
-    for source, overrides in ((model("qwen2"), {"*.ffn_*": "nvfp4"}), (falcon, None)):
+    nc.convert(model("qwen2"), scaled := tmp_path / "scaled.gguf", to="nvfp4", overrides={"*.ffn_*": "nvfp4"})
+    for source, overrides in ((model("qwen2"), {"*.ffn_*": "nvfp4"}), (scaled, None), (falcon, None)):
         report = nc.convert(source, to="nvfp4", overrides=overrides, **options)
         (warning,) = report["warnings"]
         assert "wrong values" in warning and report["runtimes"]["llama.cpp"]["loads"] is None

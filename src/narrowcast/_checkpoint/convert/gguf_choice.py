@@ -1,6 +1,7 @@
 """Choosing the type of each tensor of a GGUF file, by the mix, the options and the source."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from narrowcast._checkpoint.containers.gguf_types import PLAIN_TYPES
 from narrowcast._checkpoint.convert.component import Component
@@ -81,22 +82,22 @@ class TypeChoice:
         for glob in request.only:
             wanted |= {name: self._by_mix.get(name) or self._plain_type(name) for name in self._meant_by(glob)}
         for glob, override in request.overrides:
-            for name in self._meant_by(glob):
+            for name in self._meant_by(glob, wanted):
                 type = self._kept_type(name) if override is KEEP else type_of(override)
                 wanted.pop(name, None)
                 if type:
                     wanted[name] = type
         for glob in request.skip:
-            for name in self._meant_by(glob):
+            for name in self._meant_by(glob, wanted):
                 wanted.pop(name, None)
         return wanted
 
     def _defaults(self) -> dict[str, str]:
         types = {name: type for name, type in self._by_mix.items() if self._holds_floats(name)}
         if self._component.is_gguf:
-            # Whoever made the file found a place for its 4-bit floats, even where we know of none.
-            is_kept = self._mix in ("nvfp4", "mxfp4")
-            return types | {name: self._mix for name in types if is_kept and self._stored_type(name) == self._mix}
+            return types | self._gguf_exceptions(types)
+        # A head or an embedding that has the target's codes already would only lose by another type.
+        types |= {name: self._mix for name in types if self._can_keep(name, self._mix)}
         keeps_any = any(keeps_codes(self._sources[name][0], type) for name, type in types.items())
         is_quantized_twice = self._component.source.quantization and MIXES[self._mix].type in GGML_TYPES
         if is_quantized_twice and (keeps_any or self._request.runtime):
@@ -104,6 +105,22 @@ class TypeChoice:
                 del types[name]
                 self._leave(name, "the source's config does not quantize it")
         return types
+
+    def _gguf_exceptions(self, types: dict[str, str]) -> dict[str, str]:
+        """Where the types in a GGUF source count for more than the mix's rules."""
+        if self._mix in ("nvfp4", "mxfp4"):
+            # Whoever made the file found a place for its 4-bit floats, even where we know of none.
+            return {name: self._mix for name in types if self._stored_type(name) == self._mix}
+        if self._mix not in PLAIN_TYPES:
+            return {}
+        # A wide target decodes everything. What llama.cpp would not quantize, it may need in float32.
+        others = (name for name in self._sources if name not in types)
+        return {name: "float32" for name in others if self._stored_type(name) not in PLAIN_TYPES}
+
+    def _can_keep(self, name: str, type: str) -> bool:
+        if type == "nvfp4" and self._by_mix[name] != type:
+            return False  # llama.cpp would not apply its tensor scale
+        return all(keeps_codes(tensor, type) for tensor in self._sources[name])
 
     def _holds_floats(self, name: str) -> bool:
         piece = self._sources[name][0].pieces[0]
@@ -127,8 +144,11 @@ class TypeChoice:
             f"cannot be kept as it is: GGUF has no type for {stored_encoding_name(tensor)}"
         )
 
-    def _meant_by(self, glob: str) -> list[str]:
-        """The file's tensors that a glob matches. It passes over routers and the like, unless it matches no others."""
+    def _meant_by(self, glob: str, chosen: Collection[str] = ()) -> list[str]:
+        """The file's tensors that a glob matches.
+
+        It passes over routers and the like, unless it matches no others, or they have been `chosen` already.
+        """
         matches = self._component.matching(glob)
         names = [
             name
@@ -138,6 +158,7 @@ class TypeChoice:
         usual = [name for name in names if is_quantizable(name, self._shapes[name])]
         # llama.cpp needs its vectors in float32.
         meant = usual or [name for name in names if len(self._shapes[name]) > 1 and 0 not in self._shapes[name]]
+        meant = list(dict.fromkeys([*meant, *(name for name in names if name in chosen)]))
         for name in meant:
             self.moved_together |= {tensor.name: None for tensor in self._sources[name] if tensor.name not in matches}
         return meant

@@ -24,7 +24,16 @@ from narrowcast._spec.formats import FLOAT32
 
 _VISION = ("vision_tower.", "multi_modal_projector.")
 _RECOMPUTED = "rotary_emb.inv_freq"
-_TOKENIZER_FILES = ("tokenizer*", "tekken.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "generation_config.json",
+)
+_SENTENCE_TRANSFORMERS_FILE = "modules.json"
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,8 @@ def contents_of(component: Component) -> Contents:
         tensors.append(_in_own_place(_rope_divisors(settings)))
     notes += _attention_notes(settings)
     folder = source.path if source.path.is_dir() else source.path.parent
+    if (folder / _SENTENCE_TRANSFORMERS_FILE).is_file():
+        notes.append("sentence-transformers' pooling and further modules are left out: give llama.cpp its --pooling")
     stamps = [stamp(path) for glob in _TOKENIZER_FILES for path in folder.glob(glob) if path.is_file()]
     metadata = model_metadata(settings, folder.name if source.path.is_file() else source.origin.name.split("/")[-1])
     if (folder / CARD_FILE).is_file():

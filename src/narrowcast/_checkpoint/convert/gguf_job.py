@@ -22,17 +22,19 @@ from narrowcast._checkpoint.convert.request import Request
 from narrowcast._checkpoint.convert.shard import Shard
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.disk.stamps import Stamp
-from narrowcast._checkpoint.gguf.families import TWO_STEPS
-from narrowcast._checkpoint.gguf.metadata import architecture_of
+from narrowcast._checkpoint.gguf.metadata import EMBEDDING, architecture_of, file_kind
 from narrowcast._checkpoint.gguf.mixes import MIXES, ignores_tensor_scale
 from narrowcast._checkpoint.gguf.reading import GGUF_LAYOUT
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Attention
 from narrowcast._checkpoint.layouts.outcome import Group, Outcome
+from narrowcast._checkpoint.models.model import ModelKind
 from narrowcast._checkpoint.runtimes import llama_cpp
 from narrowcast._checkpoint.runtimes.llama_cpp import LLAMA_CPP
+from narrowcast._checkpoint.runtimes.records import Verdict
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
 from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.vocabulary.records import MODEL as TOKENIZER_MODEL
 from narrowcast._errors import CheckpointError
 
 _QUANTIZATION_VERSION = 2
@@ -42,6 +44,7 @@ _IMPORTANCE_KEYS = "quantize.imatrix."
 @dataclass(frozen=True, kw_only=True)
 class GgufJob(Job):
     mix: str
+    file_kind: str
     tokenizer_stamps: list[Stamp]
 
     @property
@@ -53,7 +56,7 @@ class GgufJob(Job):
         return self.mix
 
     def load_lines(self, path: str) -> dict[str, str]:
-        return {LLAMA_CPP.name: llama_cpp.load_line(path)}
+        return {LLAMA_CPP.name: llama_cpp.load_line(path, self.file_kind)}
 
     def stamps(self) -> list[Stamp]:
         return [*super().stamps(), *self.tokenizer_stamps]
@@ -61,14 +64,17 @@ class GgufJob(Job):
 
 def plan_gguf_job(source: Source | Pipeline, request: Request) -> GgufJob:
     if isinstance(source, Pipeline):
-        raise CheckpointError(f"{source.path} is a diffusers pipeline, and GGUF holds one model: {TWO_STEPS}")
+        raise CheckpointError(f"{source.path} is a diffusers pipeline, and GGUF holds one model: give a folder as DST")
     component = Component("", source)
+    if component.model.kind == ModelKind.ADAPTER and not component.is_gguf:
+        raise CheckpointError(
+            f"{source.path} is an adapter: merge it into its base model, or use llama.cpp's convert_lora_to_gguf.py"
+        )
     contents = contents_of(component)
     mix = chosen_mix(request, contents)
     choice = TypeChoice(component, request, contents, mix)
     if component.is_gguf and not choice.types:
-        why = "--only, --set and --skip leave no matrix" if request.globs else "it holds no matrix of weights"
-        raise CheckpointError(f"{source.path} has nothing to convert: {why}")
+        raise CheckpointError(f"{source.path} has nothing to convert: {_why_nothing(request, contents)}")
     weights = [weight_transfer(tensor, placement, choice, request) for tensor, placement in contents.tensors]
     scales = [] if request.activations else list(input_scale_transfers(component, contents, weights))
     recipe = Recipe(request, encoding_of(MIXES[mix].type), None, "none")
@@ -83,15 +89,45 @@ def plan_gguf_job(source: Source | Pipeline, request: Request) -> GgufJob:
     other_types = (name for name, type in choice.types.items() if type != "nvfp4")
     if mix == "nvfp4" and any(ignores_tensor_scale(name, architecture) for name in other_types):
         notes.append(llama_cpp.spared_layers_note(architecture))
-    verdicts = {name: llama_cpp.gguf_verdict(runtime, architecture) for name, runtime in RUNTIMES.items()}
-    if doubt := llama_cpp.tensor_scale_doubt(architecture, choice.newly_scaled):
+    is_whole_model = EMBEDDING in contents.shapes and TOKENIZER_MODEL in contents.metadata
+    verdicts = {
+        name: llama_cpp.gguf_verdict(runtime, architecture, is_whole_model) for name, runtime in RUNTIMES.items()
+    }
+    if doubt := _tensor_scale_doubt(contents, choice, weights):
         if request.runtime:
             raise CheckpointError(f"{doubt.reason} (or leave out --for, to write it all the same)")
         notes.append(doubt.reason)
         verdicts[LLAMA_CPP.name] = doubt
     return GgufJob(
-        source, request, [plan], verdicts, [], [], True, notes=notes, mix=mix, tokenizer_stamps=contents.stamps
+        source,
+        request,
+        [plan],
+        verdicts,
+        [],
+        [],
+        True,
+        notes=notes,
+        mix=mix,
+        file_kind=file_kind(contents.metadata),
+        tokenizer_stamps=contents.stamps,
     )
+
+
+def _tensor_scale_doubt(contents: Contents, choice: TypeChoice, weights: list[Transfer]) -> Verdict | None:
+    scaled = [
+        placement.slots[0].name
+        for (_, placement), transfer in zip(contents.tensors, weights, strict=True)
+        if "tensor_scale" in transfer.output.pieces[0].parts
+    ]
+    return llama_cpp.tensor_scale_doubt(architecture_of(contents.metadata), scaled, choice.newly_scaled)
+
+
+def _why_nothing(request: Request, contents: Contents) -> str:
+    if request.globs:
+        return "--only, --set and --skip leave no matrix"
+    if any(len(shape) > 1 for shape in contents.shapes.values()):
+        return "no matrix is named as llama.cpp's weights are; choose some with --only, such as --only '*'"
+    return "it holds no matrix"
 
 
 def _outcome(component: Component, transfers: list[Transfer]) -> Outcome:
@@ -125,8 +161,12 @@ def _notes(choice: TypeChoice, transfers: list[Transfer]) -> Iterator[str]:
     if choice.fallbacks:
         changes = sorted({f"{choice.types[name]} for {wanted}" for name, wanted in choice.fallbacks.items()})
         yield (
-            f"the rows of {len(choice.fallbacks)} tensors are no whole number of blocks, "
-            f"so they have larger types: {', '.join(changes)}"
+            f"the rows of {_tensors(len(choice.fallbacks))} are no whole number of blocks, "
+            f"so larger types stand in: {', '.join(changes)}"
         )
     if count := sum(1 for transfer in transfers if transfer.action == "quantize" and transfer.source.scheme):
-        yield f"{count} tensors were quantized already, so their errors add up: the original model would give less"
+        yield f"the source has {_tensors(count)} quantized already, so errors add up: the original would give less"
+
+
+def _tensors(count: int) -> str:
+    return "1 tensor" if count == 1 else f"{count} tensors"

@@ -72,6 +72,9 @@ EXPERT_STACKS = {
 }
 """The other way in which transformers stores experts: in stacks, each of whose matrices joins these."""
 
+_ROPE_TYPES = ("default", "dynamic", "linear", "yarn")
+_QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096, "use_sliding_window": False}
+
 
 @dataclass(frozen=True)
 class Family:
@@ -84,7 +87,7 @@ class Family:
     """What transformers assumes where config.json is silent, beyond COMMON_DEFAULTS."""
     required: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})
     """Settings of which llama.cpp runs only this value. It is the default too, unless `defaults` has another."""
-    rope_types: tuple[str, ...] = ("default", "dynamic", "linear", "yarn")
+    rope_types: tuple[str, ...] = _ROPE_TYPES
     norm_shift: float = 0.0
     """What the model adds to its norms' weights as it runs. llama.cpp expects them with that added."""
     has_local_layers: bool = False
@@ -108,7 +111,7 @@ FAMILIES = (
         "llama",
         _LLAMA_LAYER,
         {"max_position_embeddings": 2048},
-        rope_types=("default", "dynamic", "linear", "yarn", "llama3"),
+        rope_types=(*_ROPE_TYPES, "llama3"),
     ),
     Family(
         "mistral",
@@ -116,13 +119,14 @@ FAMILIES = (
         "llama",
         _LLAMA_LAYER,
         {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+        rope_types=(*_ROPE_TYPES, "llama3"),
     ),
     Family(
         "qwen2",
         "Qwen2ForCausalLM",
         "qwen2",
         {**_ATTENTION, **_QWEN2_BIASES, **_MLP},
-        {"max_position_embeddings": 32_768},
+        {**_QWEN_DEFAULTS, "max_window_layers": 28},
         scales_feed_forward=False,
     ),
     Family(
@@ -130,14 +134,14 @@ FAMILIES = (
         "Qwen3ForCausalLM",
         "qwen3",
         {**_ATTENTION, **_HEAD_NORMS, **_MLP},
-        {"max_position_embeddings": 32_768, "head_dim": 128},
+        {**_QWEN_DEFAULTS, "max_window_layers": 28, "head_dim": 128},
     ),
     Family(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
         "qwen3moe",
         {**_ATTENTION, **_HEAD_NORMS, **_EXPERTS},
-        {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "norm_topk_prob": False},
+        {**_QWEN_DEFAULTS, "num_key_value_heads": 4, "norm_topk_prob": False},
         {"hidden_act": "silu", "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
     ),
     Family(

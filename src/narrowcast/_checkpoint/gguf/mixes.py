@@ -57,6 +57,8 @@ _FALLBACKS = {
 }
 """For rows that are no whole number of a type's blocks. Each has blocks of 32."""
 
+# A LoRA adapter's two factors are named after the weight that they change.
+_WEIGHTS = ("weight", "weight.lora_a", "weight.lora_b")
 # Norms, routers, small gates, tables of positions and convolutions. Some of llama.cpp's operators take only floats.
 _NEVER_QUANTIZED = re.compile(
     r"_norm\.weight|ffn_gate_inp\.weight|engram_gate\.|altup|laurel|per_layer_model_proj|(^|\.)hc_"
@@ -75,7 +77,7 @@ _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
     is_matrix = any(length > 1 for length in shape[:-1]) and 0 not in shape
-    return is_matrix and name.endswith("weight") and not _NEVER_QUANTIZED.search(name)
+    return is_matrix and name.endswith(_WEIGHTS) and not _NEVER_QUANTIZED.search(name)
 
 
 def fitting_type(type: str, shape: tuple[int, ...]) -> str:

@@ -11,9 +11,11 @@ from narrowcast._checkpoint.gguf.settings import Settings
 from narrowcast._checkpoint.gguf.storage import UNCHANGED, Change, gguf_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
 
-# What goes before the names of the text model's tensors, and the name of its head. The others are multimodal models'.
+# What goes before the names of the text model's tensors, and the name of its head. A model that was saved without its
+# head has no prefix, and the last two are multimodal models'.
 _PREFIXES = {
     "model.": "lm_head.weight",
+    "": "lm_head.weight",
     "language_model.model.": "language_model.lm_head.weight",
     "model.language_model.": "lm_head.weight",
 }
@@ -53,13 +55,16 @@ def placements(settings: Settings, names: Collection[str] = ()) -> Iterator[Plac
 
     They come one at a time, so a config that claims billions of layers fails at the first that is missing.
     """
-    prefix = next((prefix for prefix in _PREFIXES if f"{prefix}embed_tokens.weight" in names), "model.")
-    yield _whole(settings, f"{prefix}embed_tokens.weight", "", Weight(EMBEDDING, "vocabulary hidden"))
+    prefix = next((prefix for prefix in _PREFIXES if f"{prefix}norm.weight" in names), "model.")
+    embedding, head = f"{prefix}embed_tokens.weight", _PREFIXES[prefix]
+    # Of two tensors that are tied, a file may hold either.
+    is_head_alone = settings["tie_word_embeddings"] and head in names and embedding not in names
+    yield _whole(settings, head if is_head_alone else embedding, "", Weight(EMBEDDING, "vocabulary hidden"))
     for layer in range(settings["num_hidden_layers"]):
         yield from _layer(settings, f"{prefix}layers.{layer}.", f"blk.{layer}.", names)
     yield _whole(settings, f"{prefix}norm.weight", "", Weight("output_norm.weight", "hidden"))
-    head = Weight(HEAD, "vocabulary hidden", is_optional=settings["tie_word_embeddings"])
-    yield _whole(settings, _PREFIXES[prefix], "", head)
+    if not is_head_alone:
+        yield _whole(settings, head, "", Weight(HEAD, "vocabulary hidden", is_optional=settings["tie_word_embeddings"]))
 
 
 def _layer(settings: Settings, prefix: str, block: str, names: Collection[str]) -> Iterator[Placement]:

@@ -1,15 +1,19 @@
 """A GGUF file's tensors: under their own names, or as the Hugging Face model that they stand for."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from narrowcast._checkpoint.containers.base import Entry
+from narrowcast._checkpoint.containers.gguf_types import GgufEntry, slice_of
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.gguf.metadata import ROPE_DIVISORS, config_of, settings_from
+from narrowcast._checkpoint.gguf.config import config_of, settings_from, structure_from
+from narrowcast._checkpoint.gguf.metadata import ROPE_DIVISORS
 from narrowcast._checkpoint.gguf.placements import Slot, placements
 from narrowcast._checkpoint.gguf.storage import UndecodedStorage, gguf_storage, scale_name
+from narrowcast._checkpoint.layouts.activations import STATIC_NVFP4, WEIGHT_ONLY, Activations
 from narrowcast._checkpoint.layouts.base import Layout
 from narrowcast._checkpoint.layouts.checkpoint import Checkpoint, read_checkpoint
+from narrowcast._checkpoint.models.model import module_of
 from narrowcast._checkpoint.sources.gguf_files import GgufSource
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
@@ -30,15 +34,37 @@ class GgufLayout(Layout):
             if entry.name not in scales:
                 yield whole(gguf_storage(entry.name, entry, _tensor_scale(source, entry)))
 
+    def activations(self, source: Source, tensors: Sequence[Tensor]) -> list[Activations]:
+        """llama.cpp declares none. But in Hugging Face's form, an input scale means what it did before GGUF."""
+        has_config = source.config is not None
+        return [STATIC_NVFP4 if has_config and _input_scale(source, tensor) else WEIGHT_ONLY for tensor in tensors]
+
 
 GGUF_LAYOUT = GgufLayout()
 
 
 def _tensor_scale(source: Source, weight: Entry) -> Entry | None:
     entry = source.entries.get(scale_name(weight.name)) if weight.dtype == "nvfp4" else None
-    if entry and (entry.dtype != "float32" or entry.shape not in ((), (1,), (grid_of(weight.shape).matrices,))):
+    if entry and not _is_scale_of(entry, weight):
         raise entry.fault(f"is {entry.dtype_label} {list(entry.shape)}, and must be one F32 for each matrix")
     return entry
+
+
+def _input_scale(source: Source, tensor: Tensor) -> Entry | None:
+    """The input scale of a matrix in Hugging Face's form, under its name there."""
+    weight = tensor.pieces[0].data
+    assert isinstance(weight, GgufEntry)
+    stored = source.entries[weight.stack or weight.name]
+    entry = source.entries.get(scale_name(stored.name, "input_scale"))
+    if not (entry and weight.dtype == "nvfp4" and _is_scale_of(entry, stored)):
+        return None
+    if entry.size > 1:
+        entry = slice_of(entry, weight.index)
+    return replace(entry, name=f"{module_of(tensor.name)}.input_scale")
+
+
+def _is_scale_of(entry: Entry, weight: Entry) -> bool:
+    return entry.dtype == "float32" and entry.shape in ((), (1,), (grid_of(weight.shape).matrices,))
 
 
 def read_any_checkpoint(source: Source) -> Checkpoint:
@@ -52,6 +78,7 @@ def read_any_checkpoint(source: Source) -> Checkpoint:
         tensors, others = hugging_face_tensors(source, tensors)
         if others:
             raise source.fault(f"has the tensor {shortened(min(others))}, for which transformers' model has no place")
+        input_scales = [entry for tensor in tensors.values() if (entry := _input_scale(source, tensor))]
     return Checkpoint(source, GGUF_LAYOUT, tensors, input_scales)
 
 
@@ -78,7 +105,7 @@ def hugging_face_tensors(
     # The config has what the rotary divisors say.
     others = {name: tensor for name, tensor in own.items() if name != ROPE_DIVISORS}
     tensors = {}
-    for placement in placements(settings_from(source.values, source.entries, str(source.path)), names):
+    for placement in placements(structure_from(source.values, source.entries, str(source.path)), names):
         if placement.slots[0].name in own or not placement.is_optional:
             tensors[placement.name] = placement.tensor(entries_of)
     return tensors, others
@@ -88,3 +115,14 @@ def check_decodable(tensors: Collection[Tensor]) -> None:
     for tensor in tensors:
         if isinstance(piece := tensor.pieces[0], UndecodedStorage):
             raise piece.refusal()
+
+
+def gguf_names(checkpoint: Checkpoint) -> dict[str, tuple[str, ...]]:
+    """The names that a GGUF source has for each tensor, which in Hugging Face's form are not the tensor's own."""
+    return {
+        name: tuple(
+            {piece.data.stack or piece.data.name for piece in tensor.pieces if isinstance(piece.data, GgufEntry)}
+        )
+        for name, tensor in checkpoint.tensors.items()
+        if checkpoint.layout is GGUF_LAYOUT
+    }

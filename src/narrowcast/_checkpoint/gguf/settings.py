@@ -8,6 +8,7 @@ from typing import Any
 
 from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.gguf.families import COMMON_DEFAULTS, FAMILIES, TWO_STEPS, Family
+from narrowcast._checkpoint.gguf.rope import llama3_divisors, yarn_attention_factor
 from narrowcast._errors import CheckpointError
 
 _COUNTS = (
@@ -17,7 +18,7 @@ _COUNTS = (
 _EXPERT_COUNTS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
 _LOCAL_COUNTS = ("sliding_window", "sliding_window_pattern")
 
-ROPE_NUMBERS = {
+_ROPE_NUMBERS = {
     "linear": ("factor",),
     "yarn": ("factor", "original_max_position_embeddings"),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
@@ -25,15 +26,10 @@ ROPE_NUMBERS = {
 """What each kind of scaling needs. "dynamic" changes nothing within the model's own context, so it counts as none."""
 
 # llama.cpp has no setting in a file for these, and runs only these values.
-_FIXED_ROPE = {
-    "partial_rotary_factor": 1,
-    "beta_fast": 32,
-    "beta_slow": 1,
-    "truncate": True,
-    "attention_factor": None,
-    "mscale": None,
-    "mscale_all_dim": None,
-}
+_FIXED_ROPE = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
+"""The settings of a sliding window that llama.cpp lacks."""
 
 _LARGEST_FLOAT32 = 3e38
 _LARGEST_HEAD = 1 << 16
@@ -75,16 +71,7 @@ class Settings:
         return math.sqrt(assumed_query_scalar(self.values) / self["query_pre_attn_scalar"])
 
     def rope_divisors(self) -> tuple[float, ...]:
-        """Llama 3's scaling, as llama.cpp takes it: what each rotary frequency is divided by."""
-        scaling, head = self["rope_scaling"], self["head_dim"]
-        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        divisors = []
-        for pair in range(head // 2):
-            wavelength = 2 * math.pi * self["rope_theta"] ** (2 * pair / head)
-            turns = scaling["original_max_position_embeddings"] / wavelength
-            unscaled_share = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
-            divisors.append(1 / (unscaled_share + (1 - unscaled_share) / scaling["factor"]))
-        return tuple(divisors)
+        return tuple(llama3_divisors(self["rope_scaling"], self["rope_theta"], self["head_dim"]).tolist())
 
 
 def assumed_query_scalar(values: Mapping[str, Any]) -> int:
@@ -112,11 +99,11 @@ def read_settings(config: Mapping[str, Any] | None, place: str) -> Settings:
         raise CheckpointError(f"{place}: the config's head_dim must be even, and at most {_LARGEST_HEAD}")
     values["rms_norm_eps"] = _number(section, "rms_norm_eps", place)
     values["tie_word_embeddings"] = bool((config or {}).get("tie_word_embeddings", section["tie_word_embeddings"]))
-    values |= _rope(family, section, place)
+    values |= _rope(family, section | values, place)
     if family.has_local_layers:
         values |= _local_layers(section, place)
-    elif "sliding_window" in family.defaults or section.get("use_sliding_window"):
-        values["sliding_window"] = section.get("sliding_window") and _count(section, "sliding_window", place)
+    elif "sliding_window" in family.defaults:
+        values |= _window(family, section | values, place)
     return Settings(family, values)
 
 
@@ -136,8 +123,9 @@ def _family_and_section(config: Mapping[str, Any], place: str) -> tuple[Family, 
 
 def _require(section: Mapping[str, Any], key: str, value: Any, place: str) -> None:
     if section.get(key) not in (value, None):
+        instead = "would ignore it" if value is None else f"would run it as {value!r}"
         raise CheckpointError(
-            f"{place}: the config's {key} is {shortened(repr(section[key]))}, and llama.cpp would run it as {value!r}"
+            f"{place}: the config's {key} is {shortened(repr(section[key]))}, and llama.cpp {instead}"
         )
 
 
@@ -179,17 +167,55 @@ def _rope(family: Family, section: Mapping[str, Any], place: str) -> dict[str, A
         "original_max_position_embeddings": section["max_position_embeddings"],
         **_rope_parameters(section, "full_attention", place),
     }
+    # This one counts for more beside the rope's parameters than among them.
+    if "original_max_position_embeddings" in section:
+        rope["original_max_position_embeddings"] = section["original_max_position_embeddings"]
     kind = rope["rope_type"]
     if kind not in family.rope_types:
         raise CheckpointError(f"{place} has the rope type {shortened(str(kind))}, which is not written: {TWO_STEPS}")
     for key, value in _FIXED_ROPE.items():
         _require(rope, key, value, place)
+    if kind == "yarn" and rope.get("factor") is None:
+        rope["factor"] = section["max_position_embeddings"] / _count(rope, "original_max_position_embeddings", place)
     scaling = {
         key: _count(rope, key, place) if key.endswith("embeddings") else _number(rope, key, place)
-        for key in ROPE_NUMBERS.get(kind, ())
+        for key in _ROPE_NUMBERS.get(kind, ())
     }
+    if kind == "yarn":
+        scaling |= _yarn_attention(rope, scaling["factor"], place)
+    elif kind == "llama3" and scaling["low_freq_factor"] > scaling["high_freq_factor"]:
+        raise CheckpointError(f"{place}: the config's low_freq_factor must not be above its high_freq_factor")
     theta = _number(rope, "rope_theta", place)
     return {"rope_theta": theta, "rope_scaling": {"rope_type": kind, **scaling} if scaling else None}
+
+
+def _yarn_attention(rope: Mapping[str, Any], factor: float, place: str) -> dict[str, float]:
+    """The attention_factor, if the config sets one in either of the two ways."""
+    if rope.get("attention_factor") is not None:
+        return {"attention_factor": _number(rope, "attention_factor", place)}
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        above, below = (
+            yarn_attention_factor(factor, _number(rope, key, place)) for key in ("mscale", "mscale_all_dim")
+        )
+        return {"attention_factor": above / below}
+    return {}
+
+
+def _window(family: Family, section: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """Mistral's or Qwen's sliding window. It is None unless some layer uses it."""
+    is_used = section["sliding_window"] and (
+        section.get("use_sliding_window") or "use_sliding_window" not in family.defaults
+    )
+    if is_used and "max_window_layers" in family.defaults:
+        types, first = section.get("layer_types"), section["max_window_layers"]
+        if isinstance(types, list):
+            is_used = "sliding_attention" in types
+        elif type(first) is int:
+            is_used = first < section["num_hidden_layers"]
+    if not is_used:
+        return {"sliding_window": None}
+    given = {key: section[key] for key in WINDOW_KEYS if key in section}
+    return {**given, "sliding_window": _count(section, "sliding_window", place)}
 
 
 def _local_layers(section: Mapping[str, Any], place: str) -> dict[str, Any]:

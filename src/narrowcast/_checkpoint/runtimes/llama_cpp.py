@@ -19,24 +19,33 @@ LLAMA_CPP = Runtime(
 MIXES_BY_KIND = {"fp4": ("nvfp4", "mxfp4"), "int4": ("q4_k_m", "q4_0", "q4_1")}
 """What `--to fp4` and `int4` choose from, the preferred one first."""
 
+_OPTIONS = {"model": "-m", "adapter": "-m MODEL.gguf --lora", "projector": "-m MODEL.gguf --mmproj"}
 
-def gguf_verdict(runtime: Runtime, architecture: str) -> Verdict:
+
+def gguf_verdict(runtime: Runtime, architecture: str, is_whole_model: bool) -> Verdict:
     """Whether any runtime loads a GGUF file of this architecture."""
     if runtime is not LLAMA_CPP:
         return unknown("it was not tried with GGUF files; give a folder as DST, with --for, for its own format")
-    if architecture in ARCHITECTURES:
-        return Verdict(True, f"{runtime.title} {runtime.version} was run")
-    return unknown(f"narrowcast has no record of the architecture {shortened(architecture)}, but it loads if SRC does")
+    if architecture not in ARCHITECTURES:
+        return unknown(
+            f"narrowcast has no record of the architecture {shortened(architecture)}, but it loads if SRC does"
+        )
+    if not is_whole_model:
+        return unknown("it is not a whole model with a tokenizer, but it loads wherever SRC does")
+    return Verdict(True, f"{runtime.title} {runtime.version} was run")
 
 
-def tensor_scale_doubt(architecture: str, scaled: Sequence[str]) -> Verdict | None:
-    """Each architecture's own code in llama.cpp has to apply NVFP4's tensor scales, and not all do."""
+def tensor_scale_doubt(architecture: str, scaled: Sequence[str], newly_scaled: Sequence[str]) -> Verdict | None:
+    """Each architecture's own code in llama.cpp has to apply NVFP4's tensor scales, and not all do.
+
+    For an unknown architecture, the scales that a GGUF source had already are trusted.
+    """
     if ignored := [name for name in scaled if ignores_tensor_scale(name, architecture)]:
         return unknown(
             f"llama.cpp {LLAMA_CPP.version} ignores the NVFP4 tensor scale of {ignored[0]}, and computes wrong values "
             "with no error: use a later release, or another type"
         )
-    if scaled and architecture not in ARCHITECTURES:
+    if newly_scaled and architecture not in ARCHITECTURES:
         return unknown(
             f"llama.cpp may ignore NVFP4's tensor scales in the architecture {shortened(architecture)}, "
             "and compute wrong values with no error: --to mxfp4 and --to q4_k_m have none"
@@ -51,5 +60,5 @@ def spared_layers_note(architecture: str) -> str:
     )
 
 
-def load_line(path: str) -> str:
-    return f"llama-cli -m {shlex.quote(path)}"
+def load_line(path: str, file_kind: str) -> str:
+    return f"llama-cli {_OPTIONS[file_kind]} {shlex.quote(path)}"

@@ -1,7 +1,7 @@
 """A GGUF model as a source: one file, or the several into which it was split."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from narrowcast._checkpoint.containers.reading import read_header
 from narrowcast._checkpoint.sources.folders import Folder
 from narrowcast._checkpoint.sources.location import Origin
 from narrowcast._checkpoint.sources.source import Source
+from narrowcast._checkpoint.sources.weight_files import is_weights, variants_of
 from narrowcast._errors import CheckpointError
 
 _SPLIT_NAME = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
@@ -66,14 +67,16 @@ def _split_headers(given: GgufHeader) -> list[GgufHeader]:
 
 
 def open_gguf_folder(folder: Folder, origin: Origin, variant: str | None) -> GgufSource | None:
-    """The folder's GGUF model, if it has any. Among several, `variant` is a file's name or its end, such as Q4_K_M."""
+    """The folder's GGUF model, if one is meant. Among several, `variant` is a name or its end, such as Q4_K_M."""
     models: dict[str, list[str]] = {}
     for name in sorted(folder.top_files()):
         if name.endswith(GGUF.suffix) and not name.startswith("."):
-            models.setdefault(_SPLIT_NAME.sub("", name).removesuffix(GGUF.suffix), []).append(name)
-    if not models:
-        return None
+            models.setdefault(_stem(name), []).append(name)
     chosen = _chosen(models, variant)
+    # GGUF files beside a model's own weights are copies, and most are quantized. Only --variant asks for one.
+    is_asked_for = variant and chosen and variant not in variants_of(folder)
+    if not models or (_has_other_weights(folder) and not is_asked_for):
+        return None
     if len(chosen) != 1:
         listed = ", ".join((chosen or list(models))[:_MOST_LISTED])
         problem = "has several GGUF models" if chosen else f"has no GGUF model whose name ends in {variant}"
@@ -86,10 +89,22 @@ def open_gguf_folder(folder: Folder, origin: Origin, variant: str | None) -> Ggu
     return open_gguf(header, replace(origin, variant=variant))
 
 
-def _chosen(stems: Iterable[str], variant: str | None) -> list[str]:
+def _has_other_weights(folder: Folder) -> bool:
+    pickles = (name for name in folder.top_files() if name.startswith("pytorch_model") and is_weights(name))
+    return bool(variants_of(folder)) or any(not name.endswith(GGUF.suffix) for name in pickles)
+
+
+def _chosen(stems: Collection[str], variant: str | None) -> list[str]:
     matching = list(stems)
     if variant:
-        ending = re.escape(variant.removesuffix(GGUF.suffix))
-        matching = [stem for stem in stems if re.search(rf"(^|[-._]){ending}$", stem, re.IGNORECASE)]
+        ending = _stem(variant)
+        if ending in stems:
+            return [ending]
+        matching = [stem for stem in stems if re.search(rf"(^|[-._]){re.escape(ending)}$", stem, re.IGNORECASE)]
     models = [stem for stem in matching if not any(word in stem.lower() for word in _COMPANIONS)]
     return models or matching
+
+
+def _stem(name: str) -> str:
+    """What all the files of one model are called."""
+    return _SPLIT_NAME.sub("", name).removesuffix(GGUF.suffix)

@@ -10,7 +10,7 @@ from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline, open_pip
 from narrowcast._checkpoint.sources.gguf_files import open_gguf, open_gguf_folder
 from narrowcast._checkpoint.sources.location import Origin, locate
 from narrowcast._checkpoint.sources.source import Source, open_file, open_folder
-from narrowcast._checkpoint.sources.weight_files import choose_weights, variants_of
+from narrowcast._checkpoint.sources.weight_files import choose_weights
 
 
 def open_model(
@@ -26,9 +26,7 @@ def open_model(
     if isinstance(place, Path):
         return open_lone_file(read_header(str(place)))
     model: Source | Pipeline | None = open_pipeline(place, origin, variant)
-    # GGUF files beside safetensors ones are copies of that model.
-    if not model and not variants_of(place):
-        model = open_gguf_folder(place, origin, variant)
+    model = model or open_gguf_folder(place, origin, variant)
     model = model or open_folder(place, choose_weights(place, variant), origin)
     if not weights_only:
         place.fetch(model.side_files()[0])

@@ -12,11 +12,6 @@ from narrowcast._checkpoint.vocabulary.tokenizer_json import MARK_SPACES, PREPEN
 from narrowcast._errors import CheckpointError
 
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-# llama.cpp makes these control tokens whatever type they have, because early files got it wrong.
-# It does so to "</s>" too, and there we do not follow it: in Qwen and Gemma that is an HTML tag.
-_ENDS_OF_REPLIES = frozenset(
-    {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<eos>"}
-)
 # What llama.cpp takes if a SentencePiece vocabulary does not say.
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 
@@ -63,6 +58,8 @@ def tokenizer_files(metadata: Mapping[str, Value]) -> dict[str, Any]:
         **{f"{role}_token": role_tokens.get(role) for role in records.ROLE_IDS},
     }
     files: dict[str, Any] = {"tokenizer.json": tokenizer, "tokenizer_config.json": settings}
+    if generation := _generation_config(keys, vocabulary, role_ids):
+        files[records.GENERATION_FILE] = generation
     templates = _templates(keys)
     if list(templates) == [chat_templates.DEFAULT]:
         files[chat_templates.TEMPLATE_FILE] = templates[chat_templates.DEFAULT]
@@ -84,7 +81,7 @@ def _vocabulary(keys: StoredKeys) -> Vocabulary:
     # llama.cpp gives an empty token this name too.
     tokens = [token or f"[EMPTY_{token_id}]" for token_id, token in enumerate(stored[:count])]
     for token_id, token in enumerate(tokens):
-        if token in _ENDS_OF_REPLIES:
+        if token in records.ENDS_OF_REPLIES:
             types[token_id] = TokenType.CONTROL
     return Vocabulary(tokens, types[:count], keys.numbers(records.SCORES, count, 0.0))
 
@@ -103,6 +100,16 @@ def _role_ids(keys: StoredKeys, vocabulary: Vocabulary, defaults: Mapping[str, i
         if role in ("bos", "eos") or vocabulary.types[token_id] in _ADDED_TYPES:
             ids[role] = token_id
     return ids
+
+
+def _generation_config(keys: StoredKeys, vocabulary: Vocabulary, role_ids: Mapping[str, int]) -> dict[str, Any]:
+    """Empty unless a reply may end at another token than EOS, as Gemma's do. `generate` would run on past that."""
+    stated = [role_ids.get("eos"), *(keys.token_id(key, len(vocabulary.tokens)) for key in records.FURTHER_END_IDS)]
+    named = [token_id for token_id, token in enumerate(vocabulary.tokens) if token in records.ENDS_OF_REPLIES]
+    ends = [token_id for token_id in dict.fromkeys(stated + named) if token_id is not None]
+    if set(ends) <= {role_ids.get("eos")}:
+        return {}
+    return {"bos_token_id": role_ids.get("bos"), "eos_token_id": ends, "pad_token_id": role_ids.get("pad")}
 
 
 def _added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:

@@ -43,7 +43,7 @@ PRE_TOKENIZERS = (
     PreTokenizer(("llama-bpe", "llama3", "llama-v3", "falcon3"), (_LLAMA3,), ignore_merges=True, adds_bos=True),
     # Also Llama 3's, once a version of `tokenizers` that had no `ignore_merges` has saved it.
     PreTokenizer(("smaug-bpe", "dbrx"), (_LLAMA3,)),
-    PreTokenizer(("qwen2", "deepseek-r1-qwen"), (_QWEN2,)),
+    PreTokenizer(("qwen2", "deepseek-r1-qwen", "megrez"), (_QWEN2,)),
     PreTokenizer(("tekken",), (_TEKKEN,), ignore_merges=True, adds_bos=True),
     PreTokenizer(("smollm", "starcoder", "refact", "command-r"), (_DIGIT, _GPT2)),
     PreTokenizer(("gpt-2", "mpt", "olmo"), (_GPT2,)),

@@ -27,6 +27,16 @@ ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 NFC = "tokenizer.ggml.normalizer.nfc"
 CLEAN_SPACES = "tokenizer.ggml.clean_spaces"
 END_OF_TURN_ID = "tokenizer.ggml.eot_token_id"
+# llama.cpp ends a reply at each of these, as it does at EOS.
+FURTHER_END_IDS = (END_OF_TURN_ID, "tokenizer.ggml.eom_token_id")
+
+# It also ends one at these tokens, and makes them control tokens whatever type they have, since early files got it
+# wrong. It does so with "</s>" too, and there we do not follow it: in Qwen and Gemma that is an HTML tag.
+ENDS_OF_REPLIES = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<eos>"}
+)
+
+GENERATION_FILE = "generation_config.json"
 
 # By the role's name in transformers, as in `bos_token` and `bos_token_id`.
 ROLE_IDS = {

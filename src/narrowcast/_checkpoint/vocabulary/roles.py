@@ -1,5 +1,6 @@
 """Which tokens begin, end and pad a text, and whether the tokenizer adds the first two."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ from narrowcast._checkpoint.vocabulary.records import (
     ADD_BOS,
     ADD_EOS,
     END_OF_TURN_ID,
+    ENDS_OF_REPLIES,
+    FURTHER_END_IDS,
+    GENERATION_FILE,
     ROLE_IDS,
     TokenType,
     Value,
@@ -48,6 +52,10 @@ def assign_roles(
     for role, is_added in (("bos", adds_bos), ("eos", adds_eos)):
         if is_added and ROLE_IDS[role] not in role_ids:
             raise settings.fault(f"{role}_token", "must name a token of the vocabulary, since every text gets one")
+    generation = read_document(settings.file.with_name(GENERATION_FILE))
+    _add_further_ends(
+        role_ids, vocabulary, _listed_ids(generation.fields, "eos", size) or _listed_ids(config, "eos", size)
+    )
     return {key: np.uint32(token_id) for key, token_id in role_ids.items()} | {ADD_BOS: adds_bos, ADD_EOS: adds_eos}
 
 
@@ -82,17 +90,31 @@ def _take_roles(role_ids: dict[str, int], first: int | None, last: int | None) -
         role_ids[eos] = last
 
 
+def _add_further_ends(role_ids: dict[str, int], vocabulary: Vocabulary, ends: list[int]) -> None:
+    """Give keys to the tokens at which the model's replies end, where llama.cpp would run on past them."""
+    known = {role_ids.get(key) for key in (ROLE_IDS["bos"], ROLE_IDS["eos"], *FURTHER_END_IDS)}
+    for token_id in dict.fromkeys(ends):
+        token = vocabulary.tokens[token_id]
+        # An ordinary token here is left over from another vocabulary, as the default 2 of Llama's config is.
+        is_added = vocabulary.types[token_id] in (TokenType.CONTROL, TokenType.USER_DEFINED)
+        if token_id in known or token in (*ENDS_OF_REPLIES, "</s>") or not is_added:
+            continue
+        if free_keys := [key for key in FURTHER_END_IDS if key not in role_ids]:
+            role_ids[free_keys[0]] = token_id
+        else:
+            message = f"GGUF names only three ends of a reply, so llama.cpp may not stop at {shortened(token)!r}"
+            warnings.warn(message, stacklevel=1)
+
+
 def _config_ids(config: Mapping[str, Any], size: int) -> dict[str, int]:
-    ids = {}
-    for role, key in ROLE_IDS.items():
-        token_id = config.get(f"{role}_token_id")
-        # Chat models list every token that ends a reply.
-        if isinstance(token_id, list) and token_id:
-            token_id = token_id[0]
-        # Llama 1 says -1 for none.
-        if type(token_id) is int and 0 <= token_id < size:
-            ids[key] = token_id
-    return ids
+    return {key: ids[0] for role, key in ROLE_IDS.items() if (ids := _listed_ids(config, role, size))}
+
+
+def _listed_ids(config: Mapping[str, Any], role: str, size: int) -> list[int]:
+    """Chat models list every token that ends a reply. Llama 1 says -1 for none."""
+    value = config.get(f"{role}_token_id")
+    listed = value if isinstance(value, list) else [value]
+    return [token_id for token_id in listed if type(token_id) is int and 0 <= token_id < size]
 
 
 def _ids_around_text(processors: list[Document], size: int) -> tuple[int | None, int | None]:
