@@ -27,8 +27,8 @@ RULES, DTYPES = ("fit", "best"), ("f32", "bf16")
 LEAST_OVER_GGML = {"q4_k": 10, "q6_k": 10, "q4_0": 4, "q8_0": 4}
 """For the default rule."""
 LEAST_DECODING_SHARE = 0.8
-ROWS_FOR_A_THREAD = 2048
-"""ggml's encoders are bound by arithmetic, so a larger array would only take them longer."""
+ROWS_FOR_A_THREAD = 4096
+"""Of the matrix that is quantized. That is one layer of an 8B Llama for each thread."""
 
 
 def _our_encoder(scheme, weight, rule):
@@ -47,12 +47,12 @@ def _our_encoder(scheme, weight, rule):
 
 def _speeds(bench, library, scheme):
     """Weights a second for each encoder, and the share of the copy rate at which ours are decoded."""
-    weight = data.large(bench, "f32")
-    count = weight.shape[0] * weight.shape[1]
+    rows = bench.size // data.WIDTH if bench.is_gpu else ROWS_FOR_A_THREAD * bench.threads
+    weight = data.values(bench, (rows, data.WIDTH), "f32")
+    count = rows * data.WIDTH
     rates = {rule: count / bench.seconds(_our_encoder(scheme, weight, rule)) for rule in RULES}
     if library and scheme in GGML_TYPES and not bench.is_gpu:
-        rows = weight[: ROWS_FOR_A_THREAD * bench.threads]
-        rates["ggml"] = rows.size / bench.seconds(GgmlEncoder(library, scheme, rows, bench.threads))
+        rates["ggml"] = count / bench.seconds(GgmlEncoder(library, scheme, weight, bench.threads))
     return {"weights a second": rates, "decoding": {dtype: _decoding(bench, scheme, dtype) for dtype in DTYPES}}
 
 
