@@ -21,7 +21,7 @@ def save(folder, format, **options):
     settings = {"iters": 0, "disable_opt_rtn": True, "bits": 4, "group_size": 64, "sym": False}
     # It collects garbage after every step, which would take most of the time.
     gc.freeze()
-    run = auto_round.AutoRound(models.tiny("untied"), tokenizer, **settings, **options)
+    run = auto_round.AutoRound(models.tiny("untied"), tokenizer, **(settings | options))
     run.quantize_and_save(str(folder), format=format)
     return next(Path(folder).rglob("config.json")).parent
 
@@ -49,10 +49,11 @@ def gptq_values(folder):
 def awq_values(folder):
     from auto_round.export.export_to_awq.utils import dequantize_gemm
 
-    return {
-        f"{module}.weight": dequantize_gemm(x["qweight"], x["qzeros"], x["scales"].float(), 4, 64).T.numpy()
-        for module, x in _layers_of(folder)
-    }
+    values = {}
+    for module, tensors in _layers_of(folder):
+        codes, zeros, scales = tensors["qweight"], tensors["qzeros"], tensors["scales"].float()
+        values[f"{module}.weight"] = dequantize_gemm(codes, zeros, scales, 4, len(codes) // len(scales)).T.numpy()
+    return values
 
 
 def logits(folder):

@@ -38,14 +38,16 @@ def kitchen_values(path, module, shape):
     return layout.dequantize(tensors[f"{module}.weight"], parameters).numpy()
 
 
-def saved_by_kitchen(path, format, weight):
+def saved_by_kitchen(path, format, weight, bias=None, **options):
     import torch
     from safetensors.torch import save_file
 
     layout = kitchen_layout(format)
     encoded = layout.state_dict_tensors(*layout.quantize(torch.from_numpy(weight)))
     tensors = {f"{LAYER}.weight{ending}": tensor for ending, tensor in encoded.items()}
-    save_file(tensors | {f"{LAYER}.comfy_quant": torch.tensor(json_tensor({"format": format}))}, path)
+    if bias is not None:
+        tensors[f"{LAYER}.bias"] = torch.from_numpy(bias)
+    save_file(tensors | {f"{LAYER}.comfy_quant": torch.tensor(json_tensor({"format": format, **options}))}, path)
     return path
 
 
@@ -74,6 +76,17 @@ def test_both_ways_with_comfy_kitchen(tmp_path, decoded, scheme, format):
     nc.convert(theirs, kept, to=scheme, runtime="comfyui")
     for key, fields in files.read_raw(theirs).items():
         assert [files.read_raw(kept)[key][field] for field in ("shape", "data")] == [fields["shape"], fields["data"]]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize(
+    ("shape", "clue"), [((130, 64), {"bias": np.ones(130, "f4")}), ((130, 75), {"orig_shape": [130, 75]})]
+)
+def test_padding_is_cut_off(tmp_path, decoded, format, shape, clue):
+    theirs = saved_by_kitchen(tmp_path / "theirs.safetensors", format, files.weights(*shape, dtype=np.float32), **clue)
+    padded = kitchen_values(theirs, LAYER, shape)
+    assert padded.shape != shape
+    assert_reads_as(theirs, {f"{LAYER}.weight": padded[: shape[0], : shape[1]]}, decoded, "comfyui")
 
 
 @pytest.mark.parametrize("prefix", ["", PREFIX])
@@ -128,6 +141,18 @@ def test_only_the_denoisers_blocks_are_quantized(tmp_path, to, is_packed):
     nc.convert(source, tmp_path / "out.safetensors", to=to, runtime="comfyui")
     declared = {name.removesuffix(".comfy_quant") for name in files.read(tmp_path / "out.safetensors")} & shapes.keys()
     assert declared == set(list(shapes)[: 1 if is_packed else 3])
+
+
+def test_a_model_with_no_numbered_blocks_is_quantized(tmp_path):
+    source = saved(tmp_path / "wide.safetensors", {"linear.weight": files.weights(32, 32)})
+    assert actions(nc.convert(source, tmp_path / "out.safetensors", to="fp8", runtime="comfyui")) == {"quantize"}
+
+
+def test_a_text_encoder_becomes_one_file(source, tmp_path):
+    with pytest.raises(nc.CheckpointError, match=r"give its \.safetensors file as SRC, and a file as DST"):
+        nc.convert(source, tmp_path / "out", to="fp8", runtime="comfyui")
+    report = nc.convert(source / "model.safetensors", tmp_path / "out.safetensors", to="fp8", runtime="comfyui")
+    assert (report["layout"], report["runtimes"]["comfyui"]["loads"]) == ("comfyui", None)
 
 
 def test_what_comfyui_would_not_load_is_refused(tmp_path):

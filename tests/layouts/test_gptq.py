@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import narrowcast as nc
 from tests.checkpoint import files
-from tests.layouts.checks import actions, assert_reads_as, assert_runs_packed, assert_values
+from tests.layouts.checks import actions, assert_reads_as, assert_runs_packed, assert_values, gptq_tensors
 
 # auto-round's layers multiply in float16.
 HALF_STEP = 2.0**-11
@@ -60,6 +61,23 @@ def test_auto_rounds_awq_is_read_and_keeps_its_codes(auto_round, tmp_path, conve
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 64, "zero_point": true, "version": "GEMM"}')
     assert_values(decoded(folder), expected)
+
+
+@pytest.mark.parametrize("packing", ["auto_round:auto_gptq", "auto_round:gptqmodel", "auto_round:auto_awq"])
+def test_auto_rounds_own_method_is_read(auto_round, tmp_path, converted, packing):
+    from tests.checkpoint import models
+
+    layer_config = {"model.layers.0.mlp.up_proj": {"group_size": 32}, "model.layers.0.mlp.down_proj": {"bits": 16}}
+    folder = auto_round("save", tmp_path / "theirs", packing, sym="auto_gptq" in packing, layer_config=layer_config)
+    description = files.config_of(folder)["quantization_config"]
+    assert (description["quant_method"], description["packing_format"]) == ("auto-round", packing)
+    output = converted(folder, "f32")
+    assert not list(output.glob("quant*"))
+    if "awq" in packing:
+        # It has no layer that runs this packing on a CPU.
+        assert_values(files.read(output), auto_round("awq_values", folder))
+    else:
+        assert files.relative_error(auto_round("logits", folder), models.loaded(output)[1].numpy()) < 2e-3
 
 
 def test_auto_round_runs_what_we_write(auto_round, tmp_path, converted):
@@ -126,3 +144,48 @@ def test_gpt2s_conv1d_comes_back_in_its_own_order(tmp_path, converted, decoded):
     as_linear = decoded(folder)[name]
     (folder / "config.json").write_text(json.dumps(files.config_of(folder) | {"model_type": "gpt2"}))
     files.assert_same(decoded(folder)[name], np.ascontiguousarray(as_linear.T))
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+def packed_layer(group_size, *, symmetric=False):
+    """The tensors of UP, and its values by GPTQ's formula."""
+    groups = np.arange(256) // (256 if group_size < 0 else group_size)
+    codes, shape = files.random_bytes(64, 256, below=16), (64, groups[-1] + 1)
+    zeros = np.full(shape, 7) if symmetric else files.random_bytes(*shape, below=15)
+    scales = files.weights(*shape, dtype=np.float16)
+    values = (codes.astype(np.float32) - zeros[:, groups] - 1).astype(np.float32) * scales[:, groups]
+    tensors = gptq_tensors(codes, zeros, scales, groups, 4)
+    return {UP + name.removeprefix("a"): np.ascontiguousarray(x) for name, x in tensors.items()}, values
+
+
+@pytest.mark.parametrize(("group_size", "symmetric"), [(-1, True), (-1, False), (256, False)])
+def test_long_groups_keep_their_codes_in_shorter_ones(tmp_path, converted, decoded, group_size, symmetric):
+    tensors, values = packed_layer(group_size, symmetric=symmetric)
+    config = files.quantized_config("gptq", bits=4, group_size=group_size, sym=symmetric)
+    output = converted(files.write(tmp_path / "source", tensors, config), "int4", runtime="vllm")
+    assert actions(converted.report) == {"keep codes"}
+    assert files.read(output)[f"{UP}.weight_scale"].shape == (64, 2)
+    assert_values(decoded(output), {f"{UP}.weight": values})
+
+
+def test_auto_gptqs_file_is_read_by_its_header_and_gets_the_usual_name(tmp_path, converted, decoded):
+    tensors, values = packed_layer(128)
+    path = tmp_path / "source" / "gptq_model-4bit-128g.safetensors"
+    path.parent.mkdir()
+    files.save_file(tensors, path, {"auto_gptq_version": "0.7.1", "gptq_bits": "4", "gptq_group_size": "128"})
+    assert_reads_as(path, {f"{UP}.weight": values}, decoded, "gptq")
+    (path.parent / "config.json").write_text(json.dumps(files.CONFIG))
+    with safe_open(converted(path.parent, "bf16") / "model.safetensors", "numpy") as file:
+        assert file.metadata() == {"format": "pt"}
+
+
+@pytest.mark.parametrize(
+    ("bias", "settings", "is_kept"),
+    [(0, {}, False), (1, {}, True), (0, {"mlp_bias": True}, True), (0, {"model_type": "opt"}, True)],
+)
+def test_a_bias_that_only_auto_gptq_gave_a_layer_is_left_out(tmp_path, decoded, bias, settings, is_kept):
+    tensors = packed_layer(128)[0] | {f"{UP}.bias": np.full(64, bias, np.float16)}
+    config = files.quantized_config("gptq", bits=4, group_size=128, sym=False) | settings
+    assert (f"{UP}.bias" in decoded(files.write(tmp_path / "source", tensors, config))) == is_kept

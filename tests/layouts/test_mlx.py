@@ -5,6 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import narrowcast as nc
 from tests.checkpoint import files
@@ -27,10 +28,10 @@ def mlx_values(arrays, module, settings):
     return np.array(mx.dequantize(arrays[f"{module}.weight"], scales, biases, **settings, dtype=mx.float32))
 
 
-def saved_by_mlx(folder, arrays, quantization):
+def saved_by_mlx(folder, arrays, quantization, **config):
     folder.mkdir()
     mx.save_safetensors(str(folder / "model.safetensors"), arrays, {"format": "mlx"})
-    (folder / "config.json").write_text(json.dumps({"quantization": quantization}))
+    (folder / "config.json").write_text(json.dumps({"quantization": quantization, **config}))
     return folder
 
 
@@ -67,6 +68,57 @@ def test_a_layers_own_settings_decide_where_the_shapes_cannot(tmp_path, decoded)
     source = saved_by_mlx(tmp_path / "source", arrays, {**usual, "a": True, "layout.b": own, "c": False})
     expected = {"a.weight": mlx_values(arrays, "a", usual), "layout.b.weight": mlx_values(arrays, "layout.b", own)}
     assert_reads_as(source, expected, decoded, "mlx", rtol=2e-7)
+
+
+WIDE_CODES = {"group_size": 32, "bits": 8}
+"""These give the same shapes as 4 bits in groups of 64."""
+
+
+@pytest.mark.parametrize(
+    ("quantization", "config"),
+    [
+        ({**WIDE_CODES, "language_model.model.a": MODES["uint4_affine"]}, {}),
+        ({**WIDE_CODES, "a": MODES["uint4_affine"]}, {}),
+        ({**WIDE_CODES, "model.a": {"bits": 4, "group_size": None, "mode": None}}, {}),
+        ({**WIDE_CODES, "model.a": MODES["uint4_affine"]}, {"quantization_config": WIDE_CODES}),
+        (MODES["uint4_affine"], {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
+        (MODES["uint4_affine"], {"text_config": {"quantization_config": {"quant_method": "bitnet"}}}),
+    ],
+)
+def test_the_settings_that_mlx_would_use_are_found(tmp_path, decoded, quantization, config):
+    arrays = encoded_by_mlx("model.a", (8, 128), MODES["uint4_affine"])
+    expected = {"model.a.weight": mlx_values(arrays, "model.a", MODES["uint4_affine"])}
+    assert_reads_as(saved_by_mlx(tmp_path / "source", arrays, quantization, **config), expected, decoded, "mlx", 2e-7)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "shape", "loads", "format"),
+    [
+        ("llama", "model.norm.weight", (8,), True, "pt"),
+        ("qwen3_5_text", "model.norm.weight", (8,), None, "pt"),
+        ("mamba", "backbone.layers.0.mixer.conv1d.weight", (8, 4, 1), False, "mlx"),
+        ("deepseek_v3", "model.layers.0.self_attn.embed_q.weight", (2, 8, 8), False, "mlx"),
+        ("qwen3_next", "model.layers.0.mlp.switch_mlp.down_proj.weight", (2, 8, 8), False, "mlx"),
+    ],
+)
+def test_tensors_that_mlx_lm_changed_are_reported(tmp_path, converted, model_type, name, shape, loads, format):
+    arrays = encoded_by_mlx("a", (8, 64), MODES["mxfp4"]) | {name: mx.ones(shape)}
+    output = converted(saved_by_mlx(tmp_path / "source", arrays, MODES["mxfp4"], model_type=model_type), "bf16")
+    assert converted.report["runtimes"]["transformers"]["loads"] is loads
+    assert ("transformers" in converted.report["load_lines"]) == (loads is not False)
+    with safe_open(output / "model.safetensors", "numpy") as file:
+        assert file.metadata() == {"format": format}
+
+
+def test_qwen3_nexts_experts_stay_stacked(tmp_path, converted, decoded):
+    """Where mlx-lm finds them separate, it adds 1 to the norms, and stacks only their weights."""
+    stack = "model.layers.0.mlp.switch_mlp.up_proj"
+    arrays = encoded_by_mlx(stack, (2, 8, 64), MODES["mxfp4"])
+    theirs = saved_by_mlx(tmp_path / "theirs", arrays, MODES["mxfp4"], model_type="qwen3_next")
+    assert list(decoded(theirs)) == [f"{stack}.weight"]
+    experts = {f"model.layers.0.mlp.experts.{index}.up_proj.weight": files.weights(8, 64) for index in range(2)}
+    with pytest.raises(nc.CheckpointError, match="stacks the experts without their scales"):
+        converted(files.write(tmp_path / "source", experts, {"model_type": "qwen3_next"}), "int4", runtime="mlx")
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8", "nvfp4"])
@@ -155,6 +207,12 @@ def test_what_mlx_lm_writes_becomes_the_original_model_again(tmp_path, converted
     assert converted.report["runtimes"]["vllm"]["loads"] is True
     assert "model.embed_tokens.biases" in files.read(converted(theirs, "uint4_affine"))
     assert not files.config_of(converted(theirs, "bf16")).keys() & {"quantization", "quantization_config"}
+
+
+def test_the_files_get_the_names_that_mlx_lm_looks_for(tmp_path, converted):
+    source = tiny_model(tmp_path / "source", "llama")
+    (source / "model.safetensors").rename(source / "weights.00.safetensors")
+    assert_mlx_lm_runs(converted(source, "int4", runtime="mlx"), converted)
 
 
 def test_gpt_oss_gets_its_own_layout(tmp_path, converted):

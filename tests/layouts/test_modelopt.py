@@ -99,6 +99,9 @@ def test_codes_and_input_scales_survive_comfyui(calibrated, converted, decoded):
     ("scale_name", "fields"),
     [
         ("weight_scale_inv", {"quant_method": "mxfp8"}),
+        ("weight_scale_inv", {"quant_method": "MXFP8"}),
+        ("weight_scale_inv", {"quant_method": "fp8"}),
+        ("weight_scale_inv", {}),
         ("weight_scale", {"quant_method": "mxfp8", "weight_block_size": [1, 32], "activation_scheme": "dynamic"}),
         ("weight_scale_inv", {"quant_method": "fp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}),
         ("weight_scale", {"quant_method": "modelopt", "quant_algo": "MXFP8"}),

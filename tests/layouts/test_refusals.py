@@ -40,7 +40,10 @@ def test_the_samples_are_sound(tmp_path, decoded, sample):
         ("gptq", {}, {"is_marlin_format": True}, "in the format marlin"),
         ("gptq", {}, {"pack_dtype": "int16"}, "pack_dtype = int16"),
         ("gptq", {}, {"rotation": "hadamard"}, "rotation = hadamard"),
-        ("gptq", {}, {"quant_method": "auto-round"}, "auto-round, which cannot be read"),
+        ("gptq", {}, {"quant_method": "auto-round", "bits": None}, "auto-round, which cannot be read"),
+        ("gptq", {}, {"quant_method": "auto-round", "data_type": "mx_fp"}, "auto-round's data_type mx_fp"),
+        ("gptq", {}, {"quant_method": "auto-round", "packing_format": "fake"}, "auto-round's packing fake"),
+        ("gptq", {}, {"quant_method": "auto-round", "spinquant_config": {"r1": True}}, "spinquant_config"),
         ("gptq", {}, {"quant_method": "awq"}, "a.qzeros|a.scales"),
         ("awq", {}, {"version": "GEMV"}, "AWQ weights in the version gemv"),
         ("awq", {}, {"bits": 8}, "AWQ weights of 8 bits"),
@@ -77,6 +80,20 @@ def test_the_samples_are_sound(tmp_path, decoded, sample):
 def test_the_cause_is_named(tmp_path, sample, tensors, settings, message):
     with pytest.raises(nc.CheckpointError, match=message):
         nc.convert(changed(tmp_path / "source", sample, tensors, settings), tmp_path / "out", to="bf16")
+
+
+@pytest.mark.parametrize(
+    ("sample", "settings"),
+    [
+        ("gptq", {"quant_method": None}),
+        ("gptq", {"pack_dtype": "int32", "pack_impl": "cpu"}),
+        ("awq", {"bits": None, "group_size": None, "w_bit": 4, "q_group_size": 32}),
+        ("mlx", {"blocks.0.rotation": True}),
+    ],
+)
+def test_other_spellings_of_a_config_mean_the_same(tmp_path, decoded, sample, settings):
+    usual, other = changed(tmp_path / "usual", sample), changed(tmp_path / "other", sample, settings=settings)
+    files.assert_same(decoded(other)["a.weight"], decoded(usual)["a.weight"])
 
 
 @pytest.mark.parametrize("method", [{}, {"quant_method": None}, {"quant_method": "GPTQ"}])

@@ -8,6 +8,7 @@ from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.request import Request
 from narrowcast._checkpoint.convert.trials import overall_verdict, working_options
 from narrowcast._checkpoint.models.model import ModelKind
+from narrowcast._checkpoint.runtimes.comfyui import COMFYUI
 from narrowcast._checkpoint.runtimes.records import Runtime, Verdict
 from narrowcast._checkpoint.runtimes.table import SOLE_LOADERS
 from narrowcast._errors import CheckpointError
@@ -65,4 +66,6 @@ def _escape(runtime: Runtime, request: Request, assignments: Sequence[Assignment
         return " (or name a --layout, to write it all the same)"
     if len(assignments) == 1 and runtime.packed_line(assignments[0].outcome, "DST"):
         return " (or leave out --for, and load the output with narrowcast.torch.from_pretrained)"
+    if runtime is COMFYUI and assignments[0].outcome.model.kind == ModelKind.TRANSFORMERS:
+        return " (for a text encoder, give its .safetensors file as SRC, and a file as DST)"
     return ""

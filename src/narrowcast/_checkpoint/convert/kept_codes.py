@@ -9,7 +9,7 @@ from narrowcast._checkpoint.tensors.tensor import Tensor
 from narrowcast._checkpoint.tensors.windows import MOST_VALUES, areas, windows
 from narrowcast._spec.formats import E4M3, E4M3FNUZ, E8M0, FLOAT16, FLOAT32, Format, is_standard_float
 from narrowcast._spec.parts import parts_of
-from narrowcast._spec.schemes import Scheme
+from narrowcast._spec.schemes import FittedScheme, Scheme
 
 
 def has_same_codes(source: Tensor, scheme: Scheme) -> bool:
@@ -65,7 +65,20 @@ def _blocks_agree(source: Tensor, output: Tensor) -> bool:
         # A matrix that is cut into pieces gives its one scale to each. Joined pieces would need several.
         return source_height >= height
     is_cut_between_blocks = source_height == height or min(source_height, height) % rows == 0
-    return (rows, columns) == piece.sides and is_cut_between_blocks
+    are_split = source.transposed == output.transposed and _splits_groups(origin, piece)
+    return ((rows, columns) == piece.sides or are_split) and is_cut_between_blocks
+
+
+def _splits_groups(origin: Storage, piece: Storage) -> bool:
+    """Whether the output's groups divide the source's, so that each can repeat a scale.
+
+    That is done for fitted schemes and for GPTQ's and AWQ's layers. For the others, shorter blocks ask for new scales.
+    """
+    scheme = origin.scheme
+    assert scheme
+    may_split = not scheme.super_block if isinstance(scheme, FittedScheme) else origin.lies_transposed
+    are_groups = scheme.block and origin.sides[0] == piece.sides[0] == 1
+    return bool(may_split and are_groups and origin.sides[1] % piece.sides[1] == 0)
 
 
 def _has_power_scales(storage: Storage) -> bool:

@@ -6,19 +6,20 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from narrowcast._checkpoint.containers.base import Container
+from narrowcast._checkpoint.containers.base import Container, Header
 from narrowcast._checkpoint.convert.assignment import Assignment
 from narrowcast._checkpoint.convert.carried_scales import carried_scales
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.shard import Shard
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.layouts.base import WritableLayout
-from narrowcast._checkpoint.models.model import DTYPE_KEYS, ModelKind
+from narrowcast._checkpoint.models.model import DTYPE_KEYS, Model, ModelKind
 from narrowcast._checkpoint.runtimes.hugging_face import needs_dequantize
+from narrowcast._checkpoint.runtimes.mlx import MLX
 from narrowcast._checkpoint.runtimes.table import TRANSFORMERS
 from narrowcast._checkpoint.sources.markers import QUANTIZATION_KEYS, config_sections, remove_markers, without_markers
 from narrowcast._checkpoint.sources.side_files import MISTRAL_CONFIG_FILE
-from narrowcast._checkpoint.sources.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS
+from narrowcast._checkpoint.sources.weight_files import INDEX_SUFFIX, MISTRAL_STEM, SHARD_NUMBERS, SUFFIX
 from narrowcast._checkpoint.tensors.scheme_names import family_of
 from narrowcast._checkpoint.tensors.tensor import origins_metadata
 from narrowcast._spec.formats import Format, is_standard_float
@@ -46,7 +47,8 @@ def make_plan(component: Component, assignment: Assignment, container: Container
         scales = carried_scales(component.checkpoint, layout, outcome.groups, has_attention=bool(outcome.attention))
         transfers = [*transfers, *scales]
     embedded = quantization if outcome.is_lone_file else None
-    shards = _shards(component, container, transfers, layout, embedded, outcome.is_lone_file)
+    renames = _gets_usual_names(component, assignment)
+    shards = _shards(component, container, transfers, layout, embedded, outcome.is_lone_file, renames=renames)
     new_format = None if outcome.is_lone_file else _new_format(assignment, layout)
     documents = {}
     if not outcome.is_lone_file:
@@ -55,9 +57,10 @@ def make_plan(component: Component, assignment: Assignment, container: Container
             documents[source.config_name] = _config(source.config or {}, new_format, outcome.model.kind) | fields
         if layout and quantization:
             documents |= layout.side_documents(quantization)
-        if source.index_name or len(shards) > 1:
-            index_name = source.output_name(source.index_name) if source.index_name else _stem(component) + INDEX_SUFFIX
-            documents[index_name] = _index(shards, component.prefix)
+        if source.index_name and not renames:
+            documents[source.output_name(source.index_name)] = _index(shards, component.prefix)
+        elif len(shards) > 1:
+            documents[_stem(component) + INDEX_SUFFIX] = _index(shards, component.prefix)
     documents = {component.prefix + name: document for name, document in documents.items()}
     return FilePlan(component, assignment, transfers, shards, documents, new_format)
 
@@ -85,6 +88,30 @@ def _stem(component: Component) -> str:
     return "diffusion_pytorch_model" if component.model.kind == ModelKind.DIFFUSERS else "model"
 
 
+def _gets_usual_names(component: Component, assignment: Assignment) -> bool:
+    """Whether the output's files are named as loaders expect, and not as the source's are.
+
+    AutoGPTQ and early MLX had names of their own for a model's files, and mlx-lm now finds only `model*`.
+    """
+    source, runtime = component.source, assignment.recipe.request.runtime
+    if source.path.is_file():
+        return True
+    names = {SHARD_NUMBERS.sub("", source.output_name(name)) for name in source.shards}
+    if component.model.kind != ModelKind.TRANSFORMERS or names == {f"model{SUFFIX}"}:
+        return False
+    is_for_mlx = runtime is MLX or assignment.outcome.layout == "mlx"
+    return is_for_mlx or source.quantization.get("quant_method") in ("gptq", "awq", "mlx")
+
+
+def _kept_metadata(model: Model, header: Header) -> dict[str, str]:
+    metadata = without_markers(header.metadata)
+    # Loaders take this format to mean that the tensors have MLX's names and shapes, as a tower's may still have.
+    was_mlx_layout = model.source.quantization.get("quant_method") == "mlx"
+    if was_mlx_layout and not (model.changed_by_mlx or model.has_tower_config):
+        metadata.pop("format", None)
+    return metadata
+
+
 def _shards(
     component: Component,
     container: Container,
@@ -92,6 +119,8 @@ def _shards(
     layout: WritableLayout | None,
     embedded: dict[str, Any] | None,
     is_one_file: bool,
+    *,
+    renames: bool,
 ) -> list[Shard]:
     """One for each source shard that holds any tensor's data. Scales follow their weight.
 
@@ -107,14 +136,13 @@ def _shards(
     shards = []
     for number, (name, header) in enumerate(headers.items(), 1):
         name = source.output_name(name)
-        if source.path.is_file():
-            # A split GGUF model is named by one of its files.
+        if renames:
             numbers = f"-{number:05}-of-{len(headers):05}" if len(headers) > 1 else ""
             name = _stem(component) + numbers + container.suffix
         elif len(headers) < len(source.shards) and all(map(SHARD_NUMBERS.search, headers)):
             # Some shards held only scales, and are gone, so the rest are numbered again.
             name = SHARD_NUMBERS.sub(f"-{number:05}-of-{len(headers):05}", name)
-        metadata = {**container.default_metadata, **without_markers(header.metadata)}
+        metadata = {**container.default_metadata, **_kept_metadata(component.model, header)}
         if layout:
             scaled = [transfer.output for transfer in by_path[header.path] if transfer.output.scheme]
             metadata |= origins_metadata(scaled)

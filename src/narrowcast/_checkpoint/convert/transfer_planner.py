@@ -62,6 +62,8 @@ class TransferPlanner:
             self._check_stack(tensor, self._layout)
         scheme = self._adapted(encoding)
         kept = self._scheme_that_keeps_codes(tensor, scheme) if may_keep else None
+        if selection.encoding is KEEP and tensor.pieces[0].is_only_decoded:
+            raise UnfitError("no layout is written with reordered groups, or with rows that start inside a byte")
         if selection.encoding is KEEP and not kept:
             raise UnfitError(
                 f"the {self._layout.name} layout is not written with such {encoding_name(encoding)} weights"

@@ -21,6 +21,7 @@ from narrowcast._checkpoint.layouts.gptq_reading import (
 )
 from narrowcast._checkpoint.layouts.gptq_storage import GptqLayer, ZeroPoints
 from narrowcast._checkpoint.layouts.reading import check_entry, linear_tensors
+from narrowcast._checkpoint.sources.descriptions import objects_in
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._checkpoint.tensors.tensor import Tensor
@@ -62,7 +63,7 @@ class Awq(Layout):
                 raise source.fault(f"has AWQ weights in the {key} {shortened(version)}, and only gemm can be read")
         if (bits := config.get("bits", _BITS)) != _BITS:
             raise source.fault(f"has AWQ weights of {shortened(repr(bits))} bits, and only {_BITS} can be read")
-        sizes = declared_sizes(source, [{"group_size": 128} | config], "group_size")
+        sizes = declared_sizes(source, [{"group_size": 128} | config, *objects_in(config.get("dynamic"))], "group_size")
         may_be_symmetric = not config.get("zero_point", True)
         return linear_tensors(source, (_read(layer, sizes, may_be_symmetric) for layer in layer_entries(source)))
 

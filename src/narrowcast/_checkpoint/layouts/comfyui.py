@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._checkpoint.containers.base import Entry
+from narrowcast._checkpoint.containers.base import Entry, are_counts
 from narrowcast._checkpoint.containers.reading import read_whole
+from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.activations import (
     DYNAMIC_NVFP4,
     WEIGHT_ONLY,
@@ -32,6 +33,7 @@ from narrowcast._checkpoint.tensors.shared_schemes import scheme_with, shared_sc
 from narrowcast._checkpoint.tensors.storage import Storage, in_format, scaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
 from narrowcast._spec.formats import E2M1, E4M3, E5M2, E8M0, FLOAT32, INT8, Format
+from narrowcast._spec.numbers import round_up
 from narrowcast._spec.parts import swizzled_shape
 from narrowcast._spec.schemes import SCHEMES, Scheme
 
@@ -139,8 +141,7 @@ def _read(source: Source, data: Entry, scales: Entry, options: dict[str, Any]) -
         storage = _swizzled(data, E4M3, group_size, scales, E8M0)
     kind = SwizzledLayer if group_size else Layer
     layer = kind.like(storage, format_name=name, has_wide_products=bool(options.get("full_precision_matrix_mult")))
-    _refuse_padding(source, layer, options)
-    return layer
+    return _without_padding(source, layer, options, group_size or 1)
 
 
 def _swizzled(data: Entry, element: Format, group_size: int, scales: Entry, scale: Format) -> Storage:
@@ -160,12 +161,21 @@ def _swizzled(data: Entry, element: Format, group_size: int, scales: Entry, scal
     return storage
 
 
-def _refuse_padding(source: Source, storage: Storage, options: dict[str, Any]) -> None:
-    """ComfyUI pads a matrix to whole groups, and cuts it back to the shape in its model's code."""
-    bias = source.entries.get(storage.name.removesuffix("weight") + "bias")
-    has_extra_rows = isinstance(storage, SwizzledLayer) and bias and bias.size < storage.shape[0]
-    if has_extra_rows or options.get("orig_shape") not in (None, list(storage.shape)):
-        raise storage.data.fault(f"was padded to {list(storage.shape)} for ComfyUI, which cannot be read")
+def _without_padding(source: Source, layer: Layer, options: dict[str, Any], multiple: int) -> Layer:
+    """ComfyUI pads both sides of a matrix to whole groups, and cuts it back to the shape in its model's code.
+
+    The file shows that shape only if the declaration has it, or, for the rows, if the layer has a bias.
+    """
+    shape, bias = options.get("orig_shape"), source.entries.get(f"{module_of(layer.name)}.bias")
+    if shape is None and multiple > 1 and bias and bias.size < layer.shape[0]:
+        shape = [bias.size, layer.shape[1]]
+    if shape is None or shape == list(layer.shape):
+        return layer
+    is_shape = isinstance(shape, list) and are_counts(shape)
+    if not is_shape or tuple(round_up(length, multiple) for length in shape) != layer.shape:
+        raise layer.data.fault(f"holds {list(layer.shape)} values, which is not {shortened(str(shape))} with padding")
+    data = replace(layer.data, shape=(shape[0], layer.data.shape[1]))
+    return replace(layer, shape=tuple(shape), parts={**layer.parts, "data": data})
 
 
 def _store(name: str, shape: tuple[int, ...], scheme: Scheme, has_wide_products: bool) -> Storage:

@@ -57,7 +57,8 @@ class DeepSeek(WritableLayout):
                 yield whole(read_storage(name, unpacked_shape(data, 4), data, E2M1, scales, [(1, 32)]))
             elif scales and data.bits == 8 and data.float_format not in (None, E8M0):
                 assert data.float_format
-                yield whole(read_storage(name, data.shape, data, data.float_format, scales, blocks))
+                mxfp8 = [(1, 32)] if scales.bits == 8 and not size else []
+                yield whole(read_storage(name, data.shape, data, data.float_format, scales, [*blocks, *mxfp8]))
 
     def activations(self, source: Source, tensors: Sequence[Tensor]) -> list[Activations]:
         return [_activations_of(tensor, source.quantization.get("activation_scheme")) for tensor in tensors]

@@ -31,7 +31,8 @@ from narrowcast._checkpoint.layouts.writing import (
     linear_matrices,
 )
 from narrowcast._checkpoint.models.model import Model, Role, module_of
-from narrowcast._checkpoint.sources.markers import GPTQ_FILE, objects_in
+from narrowcast._checkpoint.sources.descriptions import objects_in
+from narrowcast._checkpoint.sources.markers import GPTQ_FILE
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with, with_zero_points
 from narrowcast._checkpoint.tensors.storage import Storage
@@ -66,6 +67,14 @@ class Gptq(WritableLayout):
         if layers:
             config = _read_config(source)
             yield from linear_tensors(source, (_read(source, layer, config) for layer in layers))
+
+    def markers(self, source: Source) -> list[Entry]:
+        """AutoGPTQ gave every layer a bias, of zeros if it had none. Strict loaders refuse a bias that they lack."""
+        model = Model(source, {})
+        if not model.architecture.has("unbiased") or any(model.settings("attention_bias", "mlp_bias")):
+            return []
+        biases = (source.entries.get(f"{layer.module}.bias") for layer in layer_entries(source))
+        return [bias for bias in biases if bias and not read_whole(bias).any()]
 
     def may_be_default(self, scheme: Scheme) -> bool:
         return False

@@ -32,6 +32,7 @@ _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _AFFINE_GROUPS = (32, 64, 128)
 _AFFINE = {affine_scheme(bits, size, FLOAT32) for bits in _AFFINE_BITS for size in _AFFINE_GROUPS}
 _FLOAT_MODES = {"mxfp4": SCHEMES["mxfp4"], "mxfp8": SCHEMES["mxfp8"], "nvfp4": Scheme(E2M1, (1, 16), E4M3)}
+_DEFAULT_SETTINGS: dict[str, Any] = {"mode": "affine", "bits": 4, "group_size": 64}
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,10 @@ class Mlx(WritableLayout):
 
 def _storages(source: Source) -> Iterator[Storage]:
     model_types = [*Model(source, {}).types, str(source.quantization.get("model_type"))]
-    architecture = Architecture(model_types, ())
+    architecture, own_settings = Architecture(model_types, ()), _own_settings(source)
     for name, data in source.entries.items():
         if name.endswith(".weight") and data.dtype == "uint32":
-            storage = _read(source, data)
+            storage = _read(source, data, own_settings.get(module_of(name), source.quantization))
             names = separate_names(name, storage.shape[0], architecture) if len(storage.shape) == 3 else None
             yield from [member_of(storage, *pair) for pair in enumerate(names)] if names else [storage]
         elif name.endswith(".biases") and f"{name.removesuffix('.biases')}.scales" in source.entries:
@@ -122,10 +123,21 @@ def _storages(source: Source) -> Iterator[Storage]:
             check_entry(weight, ["uint32"], weight.shape)
 
 
-def _read(source: Source, data: Entry) -> Storage:
+def _own_settings(source: Source) -> dict[str, dict[str, Any]]:
+    """For each module that has any. MLX names it as its own model does, which may add a prefix or drop one."""
+    modules = {name.removesuffix(".scales") for name in source.entries if name.endswith(".scales")}
+    declared = {key: value for key, value in source.quantization.items() if isinstance(value, dict)}
+    settings: dict[str, dict[str, Any]] = {}
+    for key in (key for key in declared if key not in modules):
+        matches = (module for module in modules if module.endswith(f".{key}") or key.endswith(f".{module}"))
+        settings |= dict.fromkeys(matches, declared[key])
+    return settings | declared
+
+
+def _read(source: Source, data: Entry, settings: dict[str, Any]) -> Storage:
     module = module_of(data.name)
     scales = companion(source, data, f"{module}.scales")
-    scheme = _declared_scheme(source, module, scales)
+    scheme = _declared_scheme(source, module, settings, scales)
     assert scheme.block
     shape = unpacked_shape(data, scheme.element.bits)
     if len(shape) < 2 or scales.shape != (*shape[:-1], shape[-1] / scheme.block[1]):
@@ -145,12 +157,11 @@ def _read(source: Source, data: Entry) -> Storage:
     return _Nvfp4(data.name, shape, E2M1, SCHEMES["nvfp4"], parts)
 
 
-def _declared_scheme(source: Source, module: str, scales: Entry) -> Scheme:
+def _declared_scheme(source: Source, module: str, settings: dict[str, Any], scales: Entry) -> Scheme:
     """The shapes alone cannot tell it: 4 bits in groups of 64 look like 8 bits in groups of 32."""
-    own = source.quantization.get(module)
-    settings = own if isinstance(own, dict) else source.quantization
-    mode = str(settings.get("mode", "affine"))
-    bits, size = settings.get("bits", 4), settings.get("group_size", 64)
+    given = {key: settings[key] for key in _DEFAULT_SETTINGS if settings.get(key) is not None}
+    mode, bits, size = (_DEFAULT_SETTINGS | given).values()
+    mode = str(mode)
     if mode in _FLOAT_MODES:
         check_entry(scales, ["uint8"], scales.shape)
         return _FLOAT_MODES[mode]

@@ -33,7 +33,8 @@ from narrowcast._checkpoint.layouts.writing import (
     with_block_parts_reshaped,
 )
 from narrowcast._checkpoint.models.model import Model, module_of
-from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, MODELOPT_FILE, QUANTIZATION_KEYS, objects_in
+from narrowcast._checkpoint.sources.descriptions import objects_in
+from narrowcast._checkpoint.sources.markers import COMFYUI_KEY, MODELOPT_FILE, QUANTIZATION_KEYS
 from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.shared_schemes import BlockShape, scheme_with
 from narrowcast._checkpoint.tensors.storage import Storage

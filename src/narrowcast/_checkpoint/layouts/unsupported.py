@@ -8,6 +8,7 @@ from narrowcast._checkpoint.containers.base import Entry, Header
 from narrowcast._checkpoint.disk.user_input import shortened
 from narrowcast._checkpoint.layouts.comfyui_layers import declared_layers
 from narrowcast._checkpoint.layouts.native import METADATA_KEY
+from narrowcast._checkpoint.sources.descriptions import objects_in
 from narrowcast._checkpoint.sources.markers import (
     COMFYUI_KEY,
     LOOSE_CONFIG_KEYS,
@@ -15,10 +16,10 @@ from narrowcast._checkpoint.sources.markers import (
     QUANTIZATION_KEYS,
     config_sections,
     described_in,
+    has_mlx_words,
     is_config_marker,
     is_header_marker,
     is_torchao_record,
-    objects_in,
 )
 from narrowcast._checkpoint.sources.side_files import PROVENANCE_FILE
 from narrowcast._checkpoint.sources.source import Source
@@ -55,10 +56,12 @@ _PLAIN_VALUE = re.compile(r"|none|null|false|0|(torch\.)?((b?f|fp|b?float)(8|16|
 _CREDIT_KEY = re.compile(r".*[._-](by|at|on|author|date|time|tool|notes?)")
 
 # Options of a known method that would move or change the values.
-_REARRANGING_OPTION = re.compile(r"swizzl|nibble|rotat|hadamard|permut|interleav|shuffl|transpos|layout|pack|smooth")
+_REARRANGING_OPTION = re.compile(
+    r"swizzl|nibble|rotat|hadamard|spinquant|permut|interleav|shuffl|transpos|layout|pack|smooth"
+)
 _PLAIN_ORDERS = ("linear", "row_major", "none")
-# vLLM's table of fused layers, which some tools save with the config.
-_HARMLESS_OPTIONS = ("packed_modules_mapping",)
+# vLLM's table of fused layers, which some tools save with the config, and where GPTQModel did its packing.
+_HARMLESS_OPTIONS = ("packed_modules_mapping", "pack_impl")
 _USUAL_OPTIONS = {"pack_dtype": "int32"}
 _KNOWN_WEIGHT_FIELDS = (
     *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic", "actorder"),
@@ -98,13 +101,14 @@ def refuse_unsupported(source: Source, known_methods: list[str]) -> None:
 
 def refuse_left_overs(source: Source, rest: list[Entry]) -> None:
     """Refuse the tensors of a method that can be read, where no layout has claimed them."""
+    advice = "" if source.folder else ": if they lie beside this file, give their folder"
     for entry, method in _shown_methods(source, rest, _LEFT_OVER_TENSORS):
         raise entry.fault(
-            f"shows quantization with {method}, but the config or the tensors that go with it are missing"
+            f"shows quantization with {method}, but the config or the tensors that go with it are missing{advice}"
         )
     for entry in rest:
         if entry.dtype == "uint32" and f"{entry.name.removesuffix('.weight')}.scales" in source.entries:
-            raise entry.fault("shows quantization with MLX, but no config gives its bits and its group size")
+            raise entry.fault(f"shows quantization with MLX, but no config gives its bits and its group size{advice}")
 
 
 def _shown_methods(source: Source, entries: Iterable[Entry], methods: dict[str, str]) -> Iterator[tuple[Entry, str]]:
@@ -153,7 +157,9 @@ def _may_be_codes(entry: Entry) -> bool:
 def _unreadable_methods(source: Source, known_methods: list[str]) -> Iterator[str]:
     sections = config_sections(source.config)
     method = source.quantization.get("quant_method")
-    for description in (source.quantization, *described_in(source.config, str(source.path))):
+    # Beside MLX's own tensors, any other description is that of the model from which they were made.
+    is_mlx = method == "mlx" and any(map(has_mlx_words, source.shards.values()))
+    for description in (source.quantization, *(() if is_mlx else described_in(source.config, str(source.path)))):
         yield from _unknown_in(description, known_methods)
         other = description.get("quant_method")
         if other != method and "mlx" in (method, other):
@@ -187,8 +193,9 @@ def _unknown_options(description: dict[str, Any]) -> Iterator[str]:
     for section in (description, *groups, *layers, nested if isinstance(nested, dict) else {}):
         for key, value in section.items():
             is_set = value and value not in (*_PLAIN_ORDERS, _USUAL_OPTIONS.get(key))
-            # MLX has a key for each module with settings of its own.
-            is_option = key not in _HARMLESS_OPTIONS and not (is_mlx and isinstance(value, dict))
+            # MLX may have a key for each module, with its settings or with true.
+            is_module = is_mlx and (isinstance(value, dict) or "." in key)
+            is_option = key not in _HARMLESS_OPTIONS and not is_module
             if is_set and is_option and _REARRANGING_OPTION.search(key):
                 yield f"the option {key} = {value}"
     if description.get("quant_method") == "compressed-tensors":
@@ -228,13 +235,8 @@ def _unknown_markers(source: Source) -> Iterator[str]:
 
 
 def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
-    is_mlx = header.metadata.get("format") == "mlx"
-    if (
-        is_mlx
-        and not source.quantization
-        and any(entry.dtype == "uint32" and _may_be_codes(entry) for entry in header.entries)
-    ):
-        yield "MLX"
+    if header.metadata.get("format") == "mlx" and not source.quantization and has_mlx_words(header):
+        raise source.fault("is quantized with MLX, and only the config beside it has its bits: give their folder")
     for key, value in header.metadata.items():
         if is_torchao_record(value) and value != '{"_type": "Tensor"}':
             yield "torchao"

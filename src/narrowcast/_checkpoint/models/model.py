@@ -55,6 +55,11 @@ def is_in_layer(name: str) -> bool:
     return bool(_LAYER_NUMBER.search(name))
 
 
+def is_in_block(module: str) -> bool:
+    """Whether a module lies inside a numbered one, as `blocks.0.qkv` does and `time_embed.0` does not."""
+    return bool(re.search(r"\.\d+\.\D", f".{module}"))
+
+
 class Model:
     def __init__(self, source: Source, tensors: Mapping[str, Tensor]) -> None:
         self.source = source
@@ -105,6 +110,29 @@ class Model:
     @property
     def has_tower_config(self) -> bool:
         return any(self.settings(*self.architecture.listed("tower_configs")))
+
+    @cached_property
+    def has_numbered_blocks(self) -> bool:
+        return any(is_in_block(module_of(name)) for name in self.tensors)
+
+    @cached_property
+    def is_from_mlx(self) -> bool:
+        """Whether MLX wrote it, or it was written for MLX."""
+        formats = [header.metadata.get("format") for header in self.source.shards.values()]
+        return "mlx" in (self.source.quantization.get("quant_method"), *formats)
+
+    @cached_property
+    def changed_by_mlx(self) -> str | None:
+        """A tensor that mlx-lm has renamed or reshaped in a way that reading does not undo."""
+        if not self.is_from_mlx:
+            return None
+        endings = self.architecture.endings("own_tensors", "mlx")
+        for name, tensor in self.tensors.items():
+            # A depthwise convolution is (channels, 1, kernel) in torch, and (channels, kernel, 1) in MLX.
+            has_channels_last = "conv" in name and tensor.shape[1:] in ((2, 1), (3, 1), (4, 1))
+            if name.endswith(endings) or has_channels_last:
+                return name
+        return None
 
     def settings(self, *keys: str) -> list[Any]:
         """The values that the config, and those nested in it, have for these keys."""

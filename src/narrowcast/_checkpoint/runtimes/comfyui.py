@@ -1,15 +1,12 @@
 """What ComfyUI loads. Its source was read, and its decoders, in comfy-kitchen, were run."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from narrowcast._checkpoint.layouts.outcome import Outcome
-from narrowcast._checkpoint.models.model import Model, ModelKind, module_of
+from narrowcast._checkpoint.models.model import Model, ModelKind, is_in_block, module_of
 from narrowcast._checkpoint.runtimes.records import Row, Runtime, Verdict, fails, runs, unknown
 from narrowcast._checkpoint.tensors.storage import Storage
 from narrowcast._spec.formats import E4M3, E5M2
-
-_IN_A_BLOCK = re.compile(r"\.\d+\.\D")
 
 
 def _denoiser_blocks(matrices: Sequence[Storage], model: Model) -> str | None:
@@ -19,7 +16,7 @@ def _denoiser_blocks(matrices: Sequence[Storage], model: Model) -> str | None:
             return "a checkpoint's VAE and text encoders may be renamed or built without their scales"
         is_packed = matrix.data.shape != matrix.shape
         is_measured = is_packed and module.endswith(model.architecture.endings("measured", "comfyui"))
-        if is_measured or not _IN_A_BLOCK.search(f".{module}"):
+        if is_measured or (model.has_numbered_blocks and not is_in_block(module)):
             return "it recognises a model by layers such as this, and may take their shapes or dtypes for its own"
     return None
 
@@ -32,6 +29,8 @@ def _findings(outcome: Outcome) -> Iterator[Verdict]:
         yield unknown("it reads these dtypes, but narrowcast has no record of the models that it has")
     elif model.kind == ModelKind.ADAPTER:
         yield fails("it would take an adapter's codes for values")
+    elif model.kind == ModelKind.TRANSFORMERS:
+        yield unknown("it loads a transformers model only as a text encoder, and narrowcast has no list of those")
     elif model.kind == ModelKind.DIFFUSERS:
         yield unknown(
             "it renames and joins the tensors of most diffusers models: convert the single file that it loads"

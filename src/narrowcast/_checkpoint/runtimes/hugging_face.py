@@ -106,6 +106,8 @@ def packed_line(outcome: Outcome, path: str) -> str | None:
     model = outcome.model
     if outcome.is_lone_file or model.kind != ModelKind.TRANSFORMERS or not model.architecture.is_in("transformers"):
         return None
+    if model.changed_by_mlx:
+        return None
     return f"import narrowcast.torch; model = narrowcast.torch.from_pretrained({path!r})"
 
 

@@ -9,6 +9,7 @@ from narrowcast._checkpoint.layouts.outcome import Group, Outcome
 from narrowcast._checkpoint.layouts.table import WRITABLE
 from narrowcast._checkpoint.models.fusion import Layer
 from narrowcast._checkpoint.models.model import Model, ModelKind, Role
+from narrowcast._checkpoint.runtimes.mlx import MLX
 from narrowcast._checkpoint.runtimes.records import Runtime, Verdict, fails, unknown
 from narrowcast._checkpoint.runtimes.table import CT
 from narrowcast._checkpoint.tensors.scheme_names import family_of, stored_encoding_name
@@ -53,8 +54,12 @@ def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:
         yield fails("only narrowcast reads the narrowcast layout, and other loaders may put in random weights")
     if not runtime.kinds:
         yield runtime.otherwise
-    if model.kind not in (*runtime.kinds, ModelKind.UNKNOWN, ModelKind.ADAPTER):
+    # The config beside SRC means nothing to a runtime that is given one file in its own layout.
+    is_own_file = outcome.is_lone_file and not runtime.needs_folder and outcome.layout in runtime.layouts
+    if model.kind not in (*runtime.kinds, ModelKind.UNKNOWN, ModelKind.ADAPTER) and not is_own_file:
         yield fails(f"this is {model.kind.value}")
+    if model.is_from_mlx and runtime is not MLX:
+        yield from _findings_on_mlx_source(model)
     yield from _cast_findings(runtime, outcome)
     yield from _scheme_findings(runtime, outcome)
     yield from runtime.findings(outcome)
@@ -62,6 +67,13 @@ def _findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:
         yield unknown("it was neither run nor read for such files")
     elif runtime.needs_folder:
         yield from _config_findings(runtime, outcome)
+
+
+def _findings_on_mlx_source(model: Model) -> Iterator[Verdict]:
+    if model.changed_by_mlx:
+        yield fails(f"{model.changed_by_mlx} has the name or the shape that mlx-lm gave it: convert the original model")
+    elif not model.architecture.is_in(MLX.name):
+        yield unknown(f"mlx-lm may have renamed or changed the tensors of {model.name}, which is not undone")
 
 
 def _config_findings(runtime: Runtime, outcome: Outcome) -> Iterator[Verdict]:

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from narrowcast._checkpoint.containers.base import Header
 from narrowcast._checkpoint.disk.json_documents import parse_object
+from narrowcast._checkpoint.sources.descriptions import from_auto_gptq_header, from_mistral, standardized
 from narrowcast._checkpoint.sources.folders import Folder
 from narrowcast._errors import CheckpointError
 
@@ -26,9 +27,6 @@ MARKER_FILES = {
     "quantization_config.json": "a method of its own",
 }
 
-_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
-_OTHER_METHOD_NAMES = {f"modelopt_{kind}": "modelopt" for kind in ("fp4", "fp8", "mxfp8", "mixed")}
-
 # A codec or a VQ-VAE may use these keys for its latent codes, so their values must tell.
 LOOSE_CONFIG_KEYS = ("quantization", "quantize", "quant_config", "quantize_config", "quant_method", "quantization_bit")
 _WEIGHT_FIELDS = {"w_bit", "quant_method", "quant_algo", "qformat_weight"}
@@ -37,7 +35,8 @@ _WEIGHT_METHOD = re.compile(r".*(gptq|awq|bitsandbytes|bnb|hqq|exl\d|(int|fp|nf|
 _QUANTIZATION_WORD = re.compile(r"(?<![a-z])quant(s|i[sz](ation|ed|e))?(?![a-z])", re.I)
 # Training settings, the names of tied tensors, and a codec's sizes.
 _ORDINARY_HEADER_KEY = re.compile(r"ss_.*|.*\.(weight|bias)|.*_(levels|dim|channels)")
-_CONTENT_HASH = re.compile(r"modelspec\.hash_.*|sshs_\w+_hash")
+# Hashes of the tensors, and AutoGPTQ's settings.
+_KEY_ABOUT_BYTES = re.compile(r"modelspec\.hash_.*|sshs_\w+_hash|(auto_)?gptq_\w+")
 
 
 def config_sections(config: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -52,6 +51,9 @@ def config_sections(config: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 def find_quantization(folder: Folder, config: dict[str, Any] | None, headers: list[Header]) -> dict[str, Any]:
     """The description of the layout, from the first place that has one."""
+    # MLX goes by this key alone. Its converter may leave the source's own quantization_config beside it.
+    if _is_mlx_description(mlx := (config or {}).get("quantization")) and any(map(has_mlx_words, headers)):
+        return {**mlx, "quant_method": "mlx"}
     description = next(described_in(config, str(folder)), {})
     if description.get("quant_method") in (None, "gptq", "awq") and (beside := _described_beside(folder, headers)):
         return beside | description
@@ -65,34 +67,21 @@ def find_quantization(folder: Folder, config: dict[str, Any] | None, headers: li
 
 def _described_beside(folder: Folder, headers: list[Header]) -> dict[str, Any]:
     """GPTQ and AWQ have files of their own, which in older models are the only description."""
-    if not any(entry.name.endswith(".qweight") for header in headers for entry in header.entries):
+    if not any(map(_has_gptq_names, headers)):
         return {}
     if gptq := folder.read_optional(GPTQ_FILE):
-        return _with_usual_method(gptq | {"quant_method": gptq.get("quant_method") or "gptq"})
+        return standardized(gptq | {"quant_method": gptq.get("quant_method") or "gptq"})
     if awq := folder.read_optional(AWQ_FILE):
-        return {"quant_method": "awq"} | {_AWQ_KEYS.get(key, key): value for key, value in awq.items()}
+        return standardized({"quant_method": "awq"} | awq)
     return {}
 
 
-def _with_usual_method(description: dict[str, Any]) -> dict[str, Any]:
-    """The description, with the quant_method by which we know its layout. Some have another, and some none."""
-    method = description.get("quant_method")
-    if method == "mxfp8":
-        return {"activation_scheme": "dynamic", **description, "quant_method": "fp8", "weight_block_size": [1, 32]}
-    if method:
-        return {**description, "quant_method": _OTHER_METHOD_NAMES.get(str(method), str(method).lower())}
-    if description.get("load_in_4bit") or description.get("load_in_8bit"):
-        return {**description, "quant_method": "bitsandbytes"}
-    if description.keys() >= {"bits", "desc_act"}:
-        return {**description, "quant_method": "gptq"}
-    if description.keys() >= {"bits", "group_size"}:
-        return {**description, "quant_method": "mlx"}
-    return description
+def has_mlx_words(header: Header) -> bool:
+    return any(entry.dtype == "uint32" and entry.name.endswith(".weight") for entry in header.entries)
 
 
-def objects_in(table: Any) -> list[dict[str, Any]]:
-    """Those values of a JSON object that are objects themselves."""
-    return [value for value in table.values() if isinstance(value, dict)] if isinstance(table, dict) else []
+def _has_gptq_names(header: Header) -> bool:
+    return any(entry.name.endswith(".qweight") for entry in header.entries)
 
 
 def described_in(config: dict[str, Any] | None, place: str) -> Iterator[dict[str, Any]]:
@@ -102,37 +91,29 @@ def described_in(config: dict[str, Any] | None, place: str) -> Iterator[dict[str
             if value := section.get(key):
                 if not isinstance(value, dict):
                     raise CheckpointError(f"{place}: the config's {key} must be a JSON object")
-                yield _with_usual_method(value)
+                yield standardized(value)
         if isinstance(value := section.get("quantization"), dict):
             if value.keys() & {"qformat_weight", "quant_method"}:
-                yield _from_mistral(value)
-            elif value.keys() >= {"bits", "group_size"}:
+                yield from_mistral(value)
+            elif _is_mlx_description(value):
                 yield {**value, "quant_method": "mlx"}
 
 
-def _from_mistral(fields: dict[str, Any]) -> dict[str, Any]:
-    """The `quantization` of a params.json, as vLLM understands it."""
-    if "qformat_weight" not in fields:
-        return {**fields, "quant_method": str(fields["quant_method"]).lower().replace("_", "-")}
-    format, scheme = fields["qformat_weight"], fields.get("qscheme_weight")
-    if format != "fp8_e4m3" or scheme not in (None, "TENSOR", "CHANNEL", "BLOCK"):
-        return {"quant_method": f"Mistral's {format}" + (f" by {scheme}" if scheme else "")}
-    is_dynamic = fields.get("qscheme_act") in ("NO_SCALES", "BLOCK")
-    description: dict[str, Any] = {"quant_method": "fp8", "activation_scheme": "dynamic" if is_dynamic else "static"}
-    if scheme == "BLOCK":
-        description["weight_block_size"] = [fields.get("block_size_out"), fields.get("block_size_in")]
-    return description
+def _is_mlx_description(value: Any) -> TypeGuard[dict[str, Any]]:
+    return isinstance(value, dict) and value.keys() >= {"bits", "group_size"} and "quant_method" not in value
 
 
 def embedded_quantization(headers: list[Header]) -> dict[str, Any]:
     """A lone file has no config.json, so ours and some others carry a quantization_config in their metadata."""
     for header in headers:
         if description := metadata_object(header, QUANTIZATION_KEYS[0]):
-            return _with_usual_method(description)
+            return standardized(description)
         # Some of ModelOpt's files have a whole config under ComfyUI's key.
         if (description := metadata_object(header, COMFYUI_KEY)).keys() & {"quant_method", "quant_algo"}:
             return description
         for description in described_in(_embedded_config(header.metadata), header.path):
+            return description
+        if (description := from_auto_gptq_header(header.metadata)) and _has_gptq_names(header):
             return description
     return {}
 
@@ -193,4 +174,4 @@ def is_torchao_record(value: str) -> bool:
 
 def _describes_bytes(key: str, value: str) -> bool:
     is_ours = key.partition(".")[0] == "narrowcast"
-    return is_ours or is_header_marker(key) or is_torchao_record(value) or bool(_CONTENT_HASH.fullmatch(key))
+    return is_ours or is_header_marker(key) or is_torchao_record(value) or bool(_KEY_ABOUT_BYTES.fullmatch(key))
