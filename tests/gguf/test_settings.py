@@ -100,6 +100,14 @@ def test_absent_keys_mean_what_they_do_to_llama_cpp(model, tmp_path, name):
     assert_way_back_runs_as_llama_cpp(path, tmp_path / "back")
 
 
+@pytest.mark.parametrize(("name", "has_key"), [("llama", False), ("mistral", True)])
+def test_our_own_key_is_written_only_if_the_way_back_needs_it(model, tmp_path, name, has_key):
+    path = wide(model(name), tmp_path / "a.gguf")
+    assert ("narrowcast.config" in gguf.GGUFReader(path).fields) == has_key
+    nc.convert(path, tmp_path / "back", to="f32")
+    assert safetensors_files.config_of(tmp_path / "back")["model_type"] == name
+
+
 def test_gemmas_layers_may_be_listed_as_flags(model, tmp_path):
     flags = ("gemma3.attention.sliding_window_pattern", [True, False], gguf.GGUFValueType.ARRAY)
     path = files.rewritten(wide(model("gemma3"), tmp_path / "a.gguf"), tmp_path / "b.gguf", values=[flags])

@@ -12,7 +12,7 @@ from narrowcast._checkpoint.containers.gguf_values import Value
 from narrowcast._checkpoint.containers.reading import read_whole
 from narrowcast._checkpoint.disk.json_documents import parse_object
 from narrowcast._checkpoint.disk.user_input import shortened
-from narrowcast._checkpoint.gguf.families import ARCHITECTURES, FAMILIES, Family
+from narrowcast._checkpoint.gguf.families import ARCHITECTURES, Family, families_of
 from narrowcast._checkpoint.gguf.metadata import (
     AS_LONG_AS_HEAD,
     ATTENTION_FACTOR,
@@ -113,7 +113,7 @@ def _family(metadata: Mapping[str, Value], model_type: Any, place: str) -> Famil
     architecture = architecture_of(metadata)
     if file_kind(metadata) == "adapter":
         raise CheckpointError(f"{place} is an adapter and not a whole model, {_OWN_NAMES}")
-    families = [family for family in FAMILIES if family.architecture == architecture]
+    families = families_of(architecture)
     if not families:
         known = ", ".join(ARCHITECTURES)
         raise CheckpointError(

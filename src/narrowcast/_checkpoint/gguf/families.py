@@ -185,3 +185,8 @@ TWO_STEPS = (
     "make a GGUF file with llama.cpp's convert_hf_to_gguf.py, and give that file to narrowcast convert "
     "(if the model is quantized, convert it --to bf16 first)"
 )
+
+
+def families_of(architecture: str) -> list[Family]:
+    """A file that does not say which of them it is counts as the first."""
+    return [family for family in FAMILIES if family.architecture == architecture]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from narrowcast._checkpoint.containers.gguf_values import Value
-from narrowcast._checkpoint.gguf.families import Family
+from narrowcast._checkpoint.gguf.families import Family, families_of
 from narrowcast._checkpoint.gguf.rope import yarn_attention_factor
 from narrowcast._checkpoint.gguf.settings import WINDOW_KEYS, Settings
 
@@ -60,6 +60,8 @@ def model_metadata(settings: Settings, name: str) -> dict[str, Value]:
     }
     own |= dict.fromkeys(AS_LONG_AS_HEAD, np.uint32(settings["head_dim"]))
     extras = {key: settings[key] for key in (*WINDOW_KEYS, "query_pre_attn_scalar") if key in settings.values}
+    if family is not families_of(family.architecture)[0]:
+        extras["model_type"] = family.model_type
     scaling = settings["rope_scaling"]
     if settings.rope_type == "llama3":
         extras["rope_scaling"] = scaling
@@ -73,7 +75,7 @@ def model_metadata(settings: Settings, name: str) -> dict[str, Value]:
         "general.type": "model",
         "general.name": name,
         **{f"{family.architecture}.{key}": value for key, value in own.items()},
-        EXTRAS_KEY: json.dumps({"model_type": family.model_type, **extras}),
+        **({EXTRAS_KEY: json.dumps(extras)} if extras else {}),
     }
 
 
