@@ -45,7 +45,7 @@ def _our_encoder(scheme, weight, rule):
     return encode
 
 
-def _speeds(bench, library, scheme):
+def speeds(bench, library, scheme):
     """Weights a second for each encoder, and the share of the copy rate at which ours are decoded."""
     rows = bench.size // data.WIDTH if bench.is_gpu else ROWS_FOR_A_THREAD * bench.threads
     weight = data.values(bench, (rows, data.WIDTH), "f32")
@@ -81,7 +81,7 @@ def _rows(options):
         bench.activate()
         bench = replace(bench, copy_rate=copy_rate(bench))
         for scheme in options.schemes or FITTED:
-            yield {"scheme": scheme, "machine": bench.label, **_speeds(bench, options.ggml, scheme)}
+            yield {"scheme": scheme, "machine": bench.label, **speeds(bench, options.ggml, scheme)}
 
 
 def main():

@@ -50,7 +50,8 @@ def provenance(commit, packages=_PACKAGES):
     return {
         "commit": commit or subprocess.check_output(describe, cwd=Path(__file__).parent, text=True).strip(),
         "date": datetime.date.today().isoformat(),
-        "arguments": sys.argv[1:],
+        # Where a file lay means nothing on another machine.
+        "arguments": [Path(argument).name if os.path.isabs(argument) else argument for argument in sys.argv[1:]],
         "processor": _processor(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "huge pages": _read("/sys/kernel/mm/transparent_hugepage/enabled"),

@@ -152,3 +152,15 @@ def test_torch_does_the_same_job_as_a_fused_kernel(suites, layer, scheme, monkey
     theirs = (codes.float() * scales).reshape(x.shape).numpy()
     # Their float32 arithmetic differs in the last bit, which moves a rare value to the next code.
     assert np.isclose(ours, theirs, rtol=1e-5, atol=0).mean() > 0.99
+
+
+def test_a_fitted_scheme_is_timed_and_its_misses_are_marked():
+    pytest.importorskip("torch")
+    from benchmarks import fitted
+    from benchmarks.timing import Bench
+
+    speeds = fitted.speeds(Bench("cpu", 1, "CPU", copy_rate=1e9, is_rehearsal=True), None, "q8_0")
+    assert list(speeds["weights a second"]) == ["fit", "best"]
+    assert list(speeds["decoding"]) == ["f32", "bf16"]
+    row = {"scheme": "q4_k", "weights a second": {"fit": 99, "ggml": 10}, "decoding": {"f32": 0.8, "bf16": 0.79}}
+    assert list(fitted.misses(row)) == ["fit", "bf16"]
