@@ -70,10 +70,8 @@ def misses(row):
 
 
 def _benches(options):
-    benches = [Bench("cpu", threads, "CPU") for threads in options.threads or sorted({1, nc.get_num_threads()})]
-    if torch.cuda.is_available():
-        benches.append(Bench("cuda", 1, "CPU"))
-    return benches
+    gpus = [Bench("cuda", 1, "CPU")] if torch.cuda.is_available() else []
+    return gpus + [Bench("cpu", threads, "CPU") for threads in options.threads or sorted({1, nc.get_num_threads()})]
 
 
 def _rows(options):
