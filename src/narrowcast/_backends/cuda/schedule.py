@@ -3,7 +3,6 @@
 from narrowcast._backends.cuts import Cut, Transposing
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._backends.schedule import Schedule
-from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.blocks.sources import ArraySource
 from narrowcast._kernels.buffers import Matrices
@@ -47,9 +46,6 @@ class CudaSchedule(Schedule):
     def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:
         thread_group = WARP
         turns = self._elementwise_turns(work, lanes) if isinstance(work, ElementwiseWork) else 2
-        if isinstance(work, Dequantize) and work.format.bits >= 32:
-            # It is bound by its stores, and one step already has two.
-            turns = 1
         if shape.all_rows > 1:
             # A tile ends with its row, so a short row has work for fewer threads.
             steps = next_power_of_two(ceiling_divide(shape.columns, lanes))
