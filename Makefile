@@ -4,6 +4,9 @@ TO ?= nvfp4
 OUT ?= out
 PYTEST_OPTIONS ?=
 
+# Many tests start a new Python. Without cached bytecode, each would take ten seconds to compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint
 
 run: .venv/installed
