@@ -137,6 +137,7 @@ CAST = {"a.weight": FP8["a.weight"]}
         (CAST, {"quantization_config": '{"method": "svdquant"}'}, None, "svdquant"),
         (CAST, {"config": '{"quantization_config": {"quant_method": "sdnq"}}'}, None, "sdnq"),
         ({"a.weight": np.ones((4, 4), np.uint32)}, {"format": "mlx"}, None, "MLX"),
+        ({"a.in_proj_weight": np.ones((4, 4), np.uint32)}, {"format": "mlx"}, None, "MLX"),
         (CAST, None, config(quantization={"bits": 4, "group_size": 64}), "scale is missing from this mlx checkpoint"),
         (CAST, None, config(quantize="gptq"), "quantize = gptq"),
         (CAST, None, config(quant_config={"kind": "new"}), "quant_config = "),

@@ -235,7 +235,8 @@ def _unknown_markers(source: Source) -> Iterator[str]:
 
 
 def _unknown_header_markers(source: Source, header: Header) -> Iterator[str]:
-    if header.metadata.get("format") == "mlx" and not source.quantization and has_mlx_words(header):
+    is_undescribed_mlx = header.metadata.get("format") == "mlx" and not source.quantization
+    if is_undescribed_mlx and any(entry.dtype == "uint32" and _may_be_codes(entry) for entry in header.entries):
         raise source.fault("is quantized with MLX, and only the config beside it has its bits: give their folder")
     for key, value in header.metadata.items():
         if is_torchao_record(value) and value != '{"_type": "Tensor"}':
