@@ -95,6 +95,7 @@ def _gets_usual_names(component: Component, assignment: Assignment) -> bool:
     """
     source, runtime = component.source, assignment.recipe.request.runtime
     if source.path.is_file():
+        # A split GGUF model is named by one of its files.
         return True
     names = {SHARD_NUMBERS.sub("", source.output_name(name)) for name in source.shards}
     if component.model.kind != ModelKind.TRANSFORMERS or names == {f"model{SUFFIX}"}:

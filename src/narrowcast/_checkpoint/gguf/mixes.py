@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from narrowcast._checkpoint.containers.gguf_types import PLAIN_TYPES, TENSOR_TYPES
 from narrowcast._checkpoint.containers.gguf_values import Value
-from narrowcast._checkpoint.gguf.families import FAMILIES
+from narrowcast._checkpoint.gguf.families import families_of
 from narrowcast._checkpoint.gguf.metadata import EMBEDDING, HEAD, architecture_of, model_value
 from narrowcast._checkpoint.gguf.storage import scale_name
 
@@ -97,9 +97,7 @@ def takes_tensor_scale(name: str, shapes: Mapping[str, tuple[int, ...]]) -> bool
 
 def ignores_tensor_scale(name: str, architecture: str) -> bool:
     """Whether llama.cpp is known to load this weight's tensor scale, and then to compute without it."""
-    return ".ffn_" in name and any(
-        family.architecture == architecture and not family.scales_feed_forward for family in FAMILIES
-    )
+    return ".ffn_" in name and any(not family.scales_feed_forward for family in families_of(architecture))
 
 
 class _Place(NamedTuple):

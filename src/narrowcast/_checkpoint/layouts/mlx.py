@@ -32,7 +32,6 @@ _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _AFFINE_GROUPS = (32, 64, 128)
 _AFFINE = {affine_scheme(bits, size, FLOAT32) for bits in _AFFINE_BITS for size in _AFFINE_GROUPS}
 _FLOAT_MODES = {"mxfp4": SCHEMES["mxfp4"], "mxfp8": SCHEMES["mxfp8"], "nvfp4": Scheme(E2M1, (1, 16), E4M3)}
-_DEFAULT_SETTINGS: dict[str, Any] = {"mode": "affine", "bits": 4, "group_size": 64}
 
 
 @dataclass(frozen=True)
@@ -159,9 +158,9 @@ def _read(source: Source, data: Entry, settings: dict[str, Any]) -> Storage:
 
 def _declared_scheme(source: Source, module: str, settings: dict[str, Any], scales: Entry) -> Scheme:
     """The shapes alone cannot tell it: 4 bits in groups of 64 look like 8 bits in groups of 32."""
-    given = {key: settings[key] for key in _DEFAULT_SETTINGS if settings.get(key) is not None}
-    mode, bits, size = (_DEFAULT_SETTINGS | given).values()
-    mode = str(mode)
+    given = {key: value for key, value in settings.items() if value is not None}
+    mode = str(given.get("mode", "affine"))
+    bits, size = given.get("bits", 4), given.get("group_size", 64)
     if mode in _FLOAT_MODES:
         check_entry(scales, ["uint8"], scales.shape)
         return _FLOAT_MODES[mode]
