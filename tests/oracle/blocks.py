@@ -166,13 +166,22 @@ def _candidates(amax, scheme, rule, tensor_scale):
     return [_ratio(amax, min(divisor, FORMATS["float32"].max), scale) for divisor in divisors]
 
 
-def _error(blocks, amax, scale, element):
-    power = np.clip(np.frexp(values(amax))[1] - 1, -126, 126)
-    norm = np.ldexp(1.0, np.where(amax == 0, 126, -power)).astype(np.float32)[:, None, None]
+def _unit(largest):
+    power = np.clip(np.frexp(values(largest))[1] - 1, -126, 126)
+    return np.ldexp(1.0, np.where(largest == 0, 126, -power)).astype(np.float32)
+
+
+def _relative(importance):
+    """Each block's importance, times the power of two that brings its largest near 1."""
+    return importance * _unit(importance.max(axis=tuple(range(1, importance.ndim)), keepdims=True))
+
+
+def _error(blocks, amax, scale, element, importance=np.float32(1)):
+    norm = _unit(amax)[:, None, None]
     scale = scale[:, None, None]
     stored = round_values(values(blocks / scale), element, "nearest", "saturate")[0].astype(np.float32)
     difference = blocks * norm - stored * (scale * norm)
-    terms = np.pad(difference * difference, [(0, 0), (0, 0), (0, -blocks.shape[2] % 16)])
+    terms = np.pad(difference * difference * importance, [(0, 0), (0, 0), (0, -blocks.shape[2] % 16)])
     for _ in range(4):
         terms = terms[..., 0::2] + terms[..., 1::2]
     total = np.zeros(len(blocks), np.float32)
@@ -190,12 +199,13 @@ def _tensor_scale(x, scheme):
 
 
 @np.errstate(all="ignore")
-def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None, axis=-1, swizzled=False):
+def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None, axis=-1, swizzled=False, importance=None):
     record = get_scheme(scheme)
+    rule = rule if importance is None else "best"
     assert rule is None or rule in record.rules
     x = values(np.swapaxes(x, axis, -1).copy()).astype(np.float32)
     if record.fitted:
-        q = _quantize_fitted(x, record, rule, rounding)._replace(scheme=scheme, swizzled=swizzled)
+        q = _quantize_fitted(x, record, rule, rounding, importance)._replace(scheme=scheme, swizzled=swizzled)
         return q._replace(scales=swizzle_scales(q.scales)) if swizzled else q
     outer = np.float32(1)
     if record.two_level:
@@ -208,10 +218,15 @@ def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None, axis=-1,
     amax = np.abs(blocks).max(axis=(1, 2))
 
     chosen, *others = _candidates(amax, record, rule, outer)
-    if rule == "best" and tiling.nominal_size <= 128:
-        least = _error(blocks, amax, chosen.astype(np.float32) * outer, record.element)
+    if rule == "best" and (tiling.nominal_size <= 128 or importance is not None):
+        factors = np.float32(1)
+        if importance is not None:
+            factors = _relative(tiling.cut(np.broadcast_to(importance, x.shape)))
+        if importance is not None and record.block is None:
+            blocks, factors = (each.reshape(1, -1, x.shape[-1]) for each in (blocks, factors))
+        least = _error(blocks, amax, chosen.astype(np.float32) * outer, record.element, factors)
         for candidate in others:
-            error = _error(blocks, amax, candidate.astype(np.float32) * outer, record.element)
+            error = _error(blocks, amax, candidate.astype(np.float32) * outer, record.element, factors)
             chosen, least = np.where(error < least, candidate, chosen), np.where(error < least, error, least)
 
     codes = encode(x / tiling.spread(chosen.astype(np.float32) * outer), record.element, rounding=rounding)
@@ -221,19 +236,22 @@ def quantize(x, scheme, *, rule=None, tensor_scale=None, rounding=None, axis=-1,
     return Quantized(data, scales, scheme, x.shape, np.asarray(outer) if record.two_level else None, swizzled)
 
 
-def _quantize_fitted(x, scheme, rule, rounding):
+def _quantize_fitted(x, scheme, rule, rounding, importance):
     (*leading, columns), length = x.shape, scheme.block[1]
     outer = 256 if scheme.nested else length
     padded = np.pad(x, [(0, 0)] * len(leading) + [(0, -columns % outer)])
+    importance = np.ones(columns, np.float32) if importance is None else importance
     valid = np.broadcast_to(np.arange(padded.shape[-1]) < columns, padded.shape).reshape(-1, length)
+    factors = np.broadcast_to(np.pad(importance, (0, -columns % outer)), padded.shape).reshape(-1, length)
+    counted = fitting.Counted(valid, _relative(factors))
     bad = ~np.isfinite(padded.reshape(-1, outer)).all(axis=1, keepdims=True)
     blocks = np.where(bad, np.float32(0), padded.reshape(-1, outer)).reshape(-1, length)
-    scale, offset, zero_point = fitting.fit(blocks, valid, scheme, rule)
+    scale, offset, zero_point = fitting.fit(blocks, counted, scheme, rule)
     if scheme.nested:
         count = outer // length
         supers = [fitting.super_scales(each.reshape(-1, count), scheme.scale) for each in (scale, offset)]
         spread = [each.repeat(count, axis=0) for each in supers]
-        scale, offset = fitting.nested_integers(blocks, valid, scheme, rule, scale, offset, *spread)
+        scale, offset = fitting.nested_integers(blocks, counted, scheme, rule, scale, offset, *spread)
 
     def stored(numbers, format, side, is_nan=False):
         rounded = round_values(values(numbers), format, "nearest", "saturate")[0] + (0.0 if format.is_integer else -0.0)

@@ -1,8 +1,9 @@
 """Scales that are fitted by least squares, as docs/fitted-scales.md describes them.
 
 Blocks are the rows of a float32 matrix, and each per-block number is a column vector.
-`valid` marks the values that exist.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,11 @@ from tests.oracle.rounding import round_values
 
 _ZERO, _ONE, _LEAST = np.float32(0), np.float32(1), np.float32(2.0**-126)
 _LARGEST = np.finfo(np.float32).max
+
+
+class Counted(NamedTuple):
+    exists: np.ndarray
+    importance: np.ndarray
 
 
 def _plan(scheme, rule):
@@ -53,12 +59,13 @@ def divisor(scale):
     return np.where(np.abs(scale) < 2.0**-127, np.float32(np.inf), scale)
 
 
-def _total(terms, valid):
-    length = min(valid.shape[1], 32)
-    runs = np.where(valid, terms, _ZERO).reshape(len(valid), valid.shape[1] // length, length)
+def _total(terms, counted):
+    exists, importance = counted
+    length = min(exists.shape[1], 32)
+    runs = np.where(exists, terms * importance, _ZERO).reshape(len(exists), exists.shape[1] // length, length)
     while runs.shape[-1] > 1:
         runs = np.add(*np.split(runs, 2, axis=-1))
-    total = np.zeros((len(valid), 1), np.float32)
+    total = np.zeros((len(exists), 1), np.float32)
     for run in range(runs.shape[1]):
         total = total + runs[:, run]
     return total
@@ -76,15 +83,15 @@ def _largest_magnitudes(blocks):
     return np.where(((blocks == -largest) & np.signbit(blocks)).any(axis=1, keepdims=True), -largest, largest)
 
 
-def _start(blocks, valid, scheme, start):
+def _start(blocks, counted, scheme, start):
     """A scale, an offset and a zero point."""
     zeros = np.zeros((len(blocks), 1), np.float32)
     if not (scheme.zero_point or scheme.offset):
         scale = _largest_magnitudes(blocks) / np.float32(start)
         return np.copysign(np.maximum(np.abs(scale), _LEAST), scale), zeros, zeros
     limited, (first, last) = blocks.clip(-_LARGEST / 2, _LARGEST / 2), np.float32(start)
-    low = limited.min(axis=1, keepdims=True, where=valid, initial=np.inf)
-    high = limited.max(axis=1, keepdims=True, where=valid, initial=-np.inf)
+    low = limited.min(axis=1, keepdims=True, where=counted.exists, initial=np.inf)
+    high = limited.max(axis=1, keepdims=True, where=counted.exists, initial=-np.inf)
     if scheme.zero_point or scheme.nested:
         low = np.where(low < 0, low, _ZERO)
     if scheme.zero_point:
@@ -95,10 +102,10 @@ def _start(blocks, valid, scheme, start):
     return scale, np.where(offset < 0, offset, _ZERO) if scheme.nested else offset, zeros
 
 
-def _solved(blocks, valid, scheme, scale, offset, zero_point):
+def _solved(blocks, counted, scheme, scale, offset, zero_point):
     """The line of least squares for the codes that this one gives, and its error."""
     codes, rest = _rounded(blocks, scheme.element, scale, offset, zero_point)
-    count, c, r, cc, cr, rr = (_total(each, valid) for each in (_ONE, codes, rest, codes**2, codes * rest, rest**2))
+    count, c, r, cc, cr, rr = (_total(each, counted) for each in (_ONE, codes, rest, codes**2, codes * rest, rest**2))
     if scheme.offset:
         determinant = count * cc - c * c
         shift = np.where(determinant > 0, (cc * r - c * cr) / determinant, r / count)
@@ -110,14 +117,14 @@ def _solved(blocks, valid, scheme, scale, offset, zero_point):
     return np.array([scale + scale * stretch, offset, zero_point]), rr - stretch * cr
 
 
-def fit(blocks, valid, scheme, rule):
+def fit(blocks, counted, scheme, rule):
     """Each finite block's scale, offset and zero point, before they are rounded to their formats."""
     starts, refinements, _ = _plan(scheme, rule)
-    best = np.array(_start(blocks, valid, scheme, starts[0]))
+    best = np.array(_start(blocks, counted, scheme, starts[0]))
     unit, least = _ONE / best[0], np.float32(np.inf)
     for start in [*starts, *[None] * refinements]:
-        line = best if start is None else _start(blocks, valid, scheme, start)
-        solved, error = _solved(blocks, valid, scheme, *line)
+        line = best if start is None else _start(blocks, counted, scheme, start)
+        solved, error = _solved(blocks, counted, scheme, *line)
         error = error * (line[0] * unit) ** 2
         is_better = np.isfinite(solved).all(axis=0) & ((error < least) | (len(starts) == 1))
         best, least = np.where(is_better, solved, best), np.where(is_better, error, least)
@@ -132,7 +139,7 @@ def super_scales(fitted, integers):
     return np.where((integers.min < 0) & (largest > 0) & (magnitudes > 0), -magnitudes, magnitudes)
 
 
-def nested_integers(blocks, valid, scheme, rule, scale, offset, super_scale, super_offset):
+def nested_integers(blocks, counted, scheme, rule, scale, offset, super_scale, super_offset):
     """Each block's integer scale and integer offset."""
     ideal, candidates, errors = scale / divisor(super_scale), [], []
     for scale_step, offset_step in _plan(scheme, rule)[2]:
@@ -140,7 +147,7 @@ def nested_integers(blocks, valid, scheme, rule, scale, offset, super_scale, sup
         wanted = (integer * super_scale - scale) * np.float32(scheme.element.max / 2) - offset
         taken = _nearest(wanted / divisor(super_offset) + offset_step, scheme.scale) * bool(scheme.offset)
         _, rest = _rounded(blocks, scheme.element, integer * super_scale, -(taken * super_offset), _ZERO)
-        error = np.where(integer == 0, _LARGEST, _total(rest**2, valid) * integer * integer)
+        error = np.where(integer == 0, _LARGEST, _total(rest**2, counted) * integer * integer)
         candidates.append([integer, taken])
         errors.append(np.where(np.isnan(error), np.inf, error))
     choice = np.where(candidates[0][0] == 0, 0, np.argmin(errors, axis=0))

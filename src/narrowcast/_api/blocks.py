@@ -5,9 +5,10 @@ from typing import Any
 from narrowcast._api import traced_quantize
 from narrowcast._api.arguments import ArrayLike, adopt_beside, standard_float, value_type
 from narrowcast._api.dispatch import dispatched
+from narrowcast._api.importance import ImportanceLike, importance_source
 from narrowcast._api.inputs import ArrayType, copying_first, views_and_copies
 from narrowcast._api.plans import Plan, backend_for, cached, planned, prepare, skip
-from narrowcast._api.quantize_plans import FakeQuantizePlan, QuantizePlan, checked_work
+from narrowcast._api.quantize_plans import FakeQuantizePlan, QuantizePlan, checked_work, oriented
 from narrowcast._api.quantized import Quantized, check_parts
 from narrowcast._api.results import Result, result_of
 from narrowcast._api.scalars import TensorScaleLike
@@ -39,6 +40,7 @@ def quantize(
     axis: int = -1,
     swizzled: bool = False,
     out: Quantized | None = None,
+    importance: ImportanceLike = None,
 ) -> Plan[Quantized]:
     """Cut `x` into the scheme's blocks, give each a scale by `rule`, and encode the values divided by it.
 
@@ -47,8 +49,12 @@ def quantize(
 
     With `axis=-2` the result is that of `x` with its last two axes swapped. With `swizzled`, the scales are stored as
     `swizzle_scales` gives them. `out` is a Quantized to fill.
+
+    `importance` has a float32 for each column, by which `rule="best"` weights that column's squared errors.
     """
-    work = checked_work(ArraySource(value_type(x.dtype)), scheme, rule, tensor_scale, rounding, swizzled)
+    source = ArraySource(value_type(x.dtype))
+    factors = importance and importance_source(importance, oriented(x.shape, axis).shape)
+    work = checked_work(source, scheme, rule, tensor_scale, rounding, factors, swizzled)
     return QuantizePlan(x, work, axis, backend)
 
 
@@ -63,12 +69,14 @@ def fake_quantize(
     backend: str | None = None,
     axis: int = -1,
     out: Array = None,
+    importance: ImportanceLike = None,
 ) -> Plan[Array]:
     """`quantize` and then `dequantize` into the dtype and shape of `x`, without storing the codes.
 
     In torch the gradient passes straight through.
     """
-    work = checked_work(ArraySource(value_type(x.dtype)), scheme, rule, tensor_scale, rounding)
+    factors = importance and importance_source(importance, oriented(x.shape, axis).shape)
+    work = checked_work(ArraySource(value_type(x.dtype)), scheme, rule, tensor_scale, rounding, factors)
     return FakeQuantizePlan(x, work, axis, backend)
 
 

@@ -26,7 +26,7 @@ from narrowcast._ir.values import Value
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.operands import ValueType
 from narrowcast._kernels.user.fused import Fused, Output, source_of
-from narrowcast._kernels.user.graphs import REDUCTIONS, Input, Inputs, Place, buffer_for, stored_codes
+from narrowcast._kernels.user.graphs import REDUCTIONS, ComputedSource, Input, Inputs, Place, buffer_for, stored_codes
 from narrowcast._kernels.views import View
 from narrowcast._kernels.work import Launch
 from narrowcast._spec.formats import Format, built_in_name
@@ -148,8 +148,16 @@ class KernelPlan:
             raise ValueError("a kernel cannot quantize a value that has one entry for each row: return it instead")
         if orientation.is_swapped and source.inputs.seed:
             raise ValueError("a value that was rounded stochastically in a kernel can only be quantized with axis=-1")
+        if isinstance(work.importance, ComputedSource):
+            self._check_importance(work.importance, orientation)
         self._quantized.append((replace(work, source=source), orientation))
         self.results[name] = QuantizedResult(self.library, work, orientation.shape)
+
+    def _check_importance(self, importance: ComputedSource, orientation: Orientation) -> None:
+        shapes = {self._arrays[name].shape for name in importance.buffers if name in self._arrays} - {()}
+        is_reduced = "rows" in importance.inputs.places_of(importance.codes)
+        if shapes != {self._shape[-1:]} or is_reduced or importance.inputs.seed or orientation.is_swapped:
+            raise ValueError("in a kernel, importance must come from vectors as long as the last axis, with axis=-1")
 
     def _prepare_for_empty(self, backend: Backend[Any]) -> Run:
         runs = [prepare_for_empty(backend, self.library, work, shape) for work, (shape, _) in self._quantized]
@@ -228,4 +236,7 @@ def _add_separate(
     if orientation.is_swapped:
         full_views = {name: view.swapped for name, view in full_views.items()}
     inputs, views = _walked(inputs, full_views)
+    if isinstance(work.importance, ComputedSource):
+        vectors, their_views = _walked(work.importance.inputs, full_views)
+        work, views = replace(work, importance=replace(work.importance, inputs=vectors)), views | their_views
     add_quantize(launches, replace(work, source=replace(source, codes=codes, inputs=inputs)), orientation.shape, views)

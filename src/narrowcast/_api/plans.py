@@ -12,6 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast, get_args
 from narrowcast import _settings
 from narrowcast._api.arguments import one_of
 from narrowcast._api.dispatch import Call, public_function
+from narrowcast._api.importance import bind_importance
 from narrowcast._api.inputs import ArrayType
 from narrowcast._api.scalars import SCALE_RANGES, bind_seed, scale_binder
 from narrowcast._api.traced import Traced
@@ -92,7 +93,8 @@ def planned(
     """Makes a public call of the function that plans it. That function's signature and docstring are the call's.
 
     It runs only when its plan is not cached, so it sees no array or scale. Its first argument arrives as an
-    `ArrayType`, and a scale or a `Stochastic` as a `Scalar`. `out` goes straight to the plan's `execute`.
+    `ArrayType`, a scale or a `Stochastic` as a `Scalar`, and `importance` as a `BoundImportance`. `out` goes straight
+    to the plan's `execute`.
 
     `adopt` is for a first argument that is not an array, such as a list. `in_kernel` takes the call's place when it
     is a traced value.
@@ -106,6 +108,9 @@ def planned(
             if parameter.annotation in SCALE_RANGES
         }
         takes_out, takes_rounding = "out" in signature.parameters, "rounding" in signature.parameters
+        binders: dict[str, Callable[[Any, Library, dict[str, Any]], Any]] = {**scales}
+        if "importance" in signature.parameters:
+            binders["importance"] = bind_importance
 
         def make(
             library: Library, dtype: Any, shape: Shape, strides: Shape | None, /, *arguments: Any, **options: Any
@@ -125,9 +130,9 @@ def planned(
                 options = options.copy()
                 if takes_out:
                     out = options.pop("out", None)
-                for name in scales:
+                for name in binders:
                     if (value := options.get(name)) is not None:
-                        options[name] = scales[name](value, library, operands)
+                        options[name] = binders[name](value, library, operands)
                 if takes_rounding and type(options.get("rounding")) is Stochastic:
                     options["rounding"] = bind_seed(options["rounding"], library, operands)
             dtype, shape = source.dtype, source.shape

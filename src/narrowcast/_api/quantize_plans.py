@@ -25,20 +25,30 @@ from narrowcast._spec.schemes import FittedScheme, get_scheme, rules_for
 
 
 def checked_work(
-    source: Source, scheme: Any, rule: Any, tensor_scale: TensorScaleSource | None, rounding: Any, swizzled: Any = False
+    source: Source,
+    scheme: Any,
+    rule: Any,
+    tensor_scale: TensorScaleSource | None,
+    rounding: Any,
+    importance: Source | None,
+    swizzled: Any = False,
 ) -> Quantize:
     """The work as it was asked for. Its block is set later, since an array's lengths may be symbols."""
     scheme = get_scheme(scheme)
     if tensor_scale and not scheme.two_level:
         raise ValueError(f"tensor_scale is for two-level schemes such as nvfp4, not {scheme}")
     rules = rules_for(scheme)
+    if importance:
+        rule = "best" if rule is None else one_of("rule", rule, ("best",), " or None, where importance is given")
     rule = rules[0] if rule is None else one_of("rule", rule, rules, " for this scheme")
     mode, seed = checked_rounding(rounding, scheme.element)
     padding = Padding() if check_swizzled(scheme, swizzled) else None
     if not isinstance(scheme, FittedScheme):
-        return Quantize(source, scheme, ONE_BLOCK, rule, mode, tensor_scale, seed, swizzled=padding)
+        return Quantize(
+            source, scheme, ONE_BLOCK, rule, mode, tensor_scale, seed, swizzled=padding, importance=importance
+        )
     _check_fitted(scheme, mode)
-    return QuantizeFitted(source, scheme, ONE_BLOCK, rule, mode, seed=seed, swizzled=padding)
+    return QuantizeFitted(source, scheme, ONE_BLOCK, rule, mode, seed=seed, swizzled=padding, importance=importance)
 
 
 def _check_fitted(scheme: FittedScheme, rounding: str) -> None:
@@ -95,7 +105,7 @@ def prepare_for_empty(backend: Backend[Any], library: Library, work: Quantize, s
         return skip
     zeros_shape = tuple(max(length, 1) if has_scales else 1 for length in shape)
     zeros = ArraySource(FLOAT32, work.buffer_of("zeros"))
-    work = replace(work, source=zeros, rule=rules_for(work.scheme)[0])
+    work = replace(work, source=zeros, rule=rules_for(work.scheme)[0], importance=None)
     launches = Launches(backend, library)
     for part in parts_of(work.scheme):
         if part.per == "value" or (part.per == "block" and not has_scales):
@@ -139,6 +149,8 @@ class QuantizePlan(Plan[Quantized]):
             q = result.allocate(operands)
             self._run(operands)
             return result.deliver(q)
-        result.take(out, operands, [given, operands.get("seed")], operands.get("tensor_scale"))
+        result.take(
+            out, operands, [given, operands.get("seed"), operands.get("importance")], operands.get("tensor_scale")
+        )
         self._run(operands)
         return out  # type: ignore[no-any-return]

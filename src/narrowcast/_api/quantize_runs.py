@@ -81,9 +81,10 @@ def largest_of_all(schedule: Schedule, source: Source, shape: Shape, views: View
 
 def arranged(work: Quantize, shape: Shape, keeps_rows: bool) -> tuple[Quantize, Matrices]:
     """The work with all that follows from its array's shape."""
-    matrices, block = arrange(work.scheme, shape, keeps_rows or work.swizzled is not None)
+    matrices, block = arrange(work.scheme, shape, keeps_rows or work.needs_rows)
     swizzled = None if work.swizzled is None else padding_of(block, matrices)
-    rule = rules_for(work.scheme)[0] if work.rule == "best" and not can_search(work.scheme, shape) else work.rule
+    gives_way = work.rule == "best" and not (work.importance or can_search(work.scheme, shape))
+    rule = rules_for(work.scheme)[0] if gives_way else work.rule
     if isinstance(work, QuantizeFitted):
         work = replace(work, is_ragged=matrices.columns % block.columns != 0)
     return replace(work, block=block, rule=rule, swizzled=swizzled), matrices
@@ -93,7 +94,8 @@ def add_quantize(launches: Launches, work: Quantize, shape: Shape, views: Views)
     """`shape` and `views` have the axis along which blocks lie as their last."""
     scheme = work.scheme
     views = {name: view for name, view in views.items() if name in work.buffers}
-    if views and scheme.block is None and work.rule == "best" and can_search(scheme, shape):
+    is_plain_search = work.rule == "best" and not work.importance and can_search(scheme, shape)
+    if views and scheme.block is None and is_plain_search:
         _add_by_way_of_copies(launches, work, shape, views)
         return
     if scheme.two_level and not work.tensor_scale:

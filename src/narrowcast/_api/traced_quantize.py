@@ -34,8 +34,10 @@ class TracedQuantized(Returnable):
                     "tensor_scale must be one value: a number, a 0-d array, or something computed from them"
                 )
             scale = scale._replace(inputs=inputs.needed_by([scale.float32_bits]))
-        source = replace(source, inputs=inputs.needed_by([source.codes]))
-        return replace(work, source=source, tensor_scale=scale, result=result)
+        source, importance = replace(source, inputs=inputs.needed_by([source.codes])), work.importance
+        if isinstance(importance, ComputedSource):
+            importance = replace(importance, inputs=inputs.needed_by([importance.codes]))
+        return replace(work, source=source, tensor_scale=scale, importance=importance, result=result)
 
 
 def quantize(
@@ -49,6 +51,7 @@ def quantize(
     axis: Any = -1,
     swizzled: Any = False,
     out: Any = None,
+    importance: Any = None,
 ) -> TracedQuantized:
     if out is not None or backend is not None:
         raise TypeError("inside a kernel, quantize takes no out or backend: pass them to the kernel")
@@ -57,7 +60,14 @@ def quantize(
     refuse_literal_seed(rounding)
     value = settled(typed(x))
     source = ComputedSource(value.type, stored_codes(value), _NOT_KNOWN_YET)
-    return TracedQuantized(checked_work(source, scheme, rule, _scale(tensor_scale), rounding, swizzled), axis)
+    work = checked_work(source, scheme, rule, _scale(tensor_scale), rounding, _importance(importance), swizzled)
+    return TracedQuantized(work, axis)
+
+
+def _importance(importance: Any) -> ComputedSource | None:
+    if importance is None:
+        return None
+    return ComputedSource(FLOAT32, convert(typed(importance), FLOAT32).codes, _NOT_KNOWN_YET)
 
 
 def _scale(tensor_scale: Any) -> ComputedScale | None:

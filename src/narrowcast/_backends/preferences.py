@@ -21,6 +21,8 @@ class Preferences(ABC):
     """The most elements that a work item should read twice."""
     largest_span: float = math.inf
     """The most bytes of one buffer that a work item may span."""
+    panel_lanes = 1
+    """How many rows of a weight one thread rounds in calibration. Each sum waits for the last, so a CPU takes many."""
     scan_lanes: int
     """The lanes of a step in both passes over blocks that are too large for one."""
     scan_columns: int

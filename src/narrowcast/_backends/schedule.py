@@ -11,6 +11,7 @@ from narrowcast._backends.preferences import Preferences
 from narrowcast._codecs import estimates
 from narrowcast._codecs.packing import group_length
 from narrowcast._kernels.blocks import squared_norms
+from narrowcast._kernels.blocks.compensation import RoundPanel
 from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.fitted import QuantizeFitted
 from narrowcast._kernels.blocks.grid import ONE_BLOCK, SHORT_ROW, WHOLE, BlockShape
@@ -99,7 +100,7 @@ class Schedule(Preferences):
         if transposing:
             cut = _in_patches(cut, transposing, shape)
         elif _is_odd(block, lanes):
-            arrays, cut = self._with_odd_blocks_stacked(arrays, cut, keeps_rows=work.swizzled is not None)
+            arrays, cut = self._with_odd_blocks_stacked(arrays, cut, work.needs_rows)
         # A group's sums would depend on its size, so a search has one thread to a tile.
         if steps_cross_blocks and not searches:
             cut = cut._replace(thread_group=self.threads_down_blocks(cut.steps))
@@ -129,6 +130,10 @@ class Schedule(Preferences):
         cut = Cut(squared_norms.LANES, 1, squared_norms.TILE_COLUMNS)
         return self._launch(work, Arrays(Matrices(1, 1, size), {}), 64, cut)
 
+    def round_panel(self, work: RoundPanel, rows: int) -> Launch:
+        cut = Cut(self.panel_lanes, 1, self.panel_lanes)
+        return self._launch(work, Arrays(Matrices(1, 1, rows), {}), 32, cut)
+
     def in_steps_of(self, work: Work, size: int, lanes: int) -> Launch:
         """For a flat array of whole steps, in which no buffer has more than two bytes for each element."""
         shape = Matrices(1, 1, size)
@@ -138,7 +143,8 @@ class Schedule(Preferences):
         """The work, with the choices that depend on the machine."""
         if work.swizzled is not None and self.copies_arrays:
             work = replace(work, swizzled=Padding())
-        if work.searches and self.target.multiply_add and not isinstance(work, QuantizeFitted):
+        has_estimates = work.searches and not (work.importance or isinstance(work, QuantizeFitted))
+        if has_estimates and self.target.multiply_add:
             work = replace(work, estimating=estimates.method_for(work.scheme, self.estimate_methods))
         return work
 

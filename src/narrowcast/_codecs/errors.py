@@ -42,7 +42,12 @@ def _add_runs(totals: Value, runs: Value) -> Value:
 
 
 def run_errors(
-    blocks: BlockScales, values: Value, source: Format, amax: Value, divide: Callable[[Value], Value]
+    blocks: BlockScales,
+    values: Value,
+    source: Format,
+    amax: Value,
+    importance: Value | None,
+    divide: Callable[[Value], Value],
 ) -> Value:
     """Each run's squared error under nearest rounding. `divide` gives a column's quotients by the scales."""
     # In these units, squares neither overflow nor vanish.
@@ -52,12 +57,18 @@ def run_errors(
         rounded = nearest_value(divide(column), blocks.scheme.element)
         error = column * unit.spread_over(column) - rounded * (blocks.values * unit).spread_over(column)
         sums.append(error * error)
+    if importance is not None:
+        sums = [square * factor for square, factor in zip(sums, deinterleave(importance, len(sums)), strict=True)]
     while len(sums) > 1:
         sums = [first + second for first, second in zip(sums[0::2], sums[1::2], strict=True)]
     return sums[0]
 
 
-def add_errors(blocks: BlockScales, totals: Value, values: Value, source: Format, amax: Value) -> Value:
+def add_errors(
+    blocks: BlockScales, totals: Value, values: Value, source: Format, amax: Value, importance: Value | None = None
+) -> Value:
     """Each block's running error, after these values. `run_errors` is one node, so lowering can pick the division."""
     operands, attribute = [values, *blocks.parts.values(), amax], (blocks.scheme, tuple(blocks.parts), source)
+    if importance is not None:
+        operands.append(importance)
     return _add_runs(totals, node("run_errors", F32, values.lanes // _run_length(blocks, values), operands, attribute))

@@ -76,12 +76,14 @@ class Extremes(NamedTuple):
 
 Sums = dict[str, Value]
 """Each block's sum of a product of factors, by their initials: "c" is a code's value less the zero point, and "r" is
-the residual. So "cr" is the sum of c x r, and "" is the number of values."""
+the residual. So "cr" is the sum of c x r, and "" is the number of values. Each term counts by its importance."""
 Measure = Callable[[Line, Sequence[str]], Sums]
 """Gives the sums of these names, under a line."""
 
 
-def add_sums(totals: Sums, line: Line, scheme: FittedScheme, values: Value, valid: Value | None) -> Sums:
+def add_sums(
+    totals: Sums, line: Line, scheme: FittedScheme, values: Value, valid: Value | None, importance: Value | None
+) -> Sums:
     """The totals after some more of the blocks' float32 values, of which only the `valid` ones count."""
     assert scheme.block
     positions, run = line.positions(values), run_length(scheme.block[1])
@@ -92,6 +94,8 @@ def add_sums(totals: Sums, line: Line, scheme: FittedScheme, values: Value, vali
     if valid is not None:
         factors = {name: select(valid, factor, 0) for name, factor in factors.items()}
     products = {name: factors[name] if name in factors else factors[name[0]] * factors[name[1]] for name in totals}
+    if importance is not None:
+        products = {name: product * importance for name, product in products.items()}
     return {name: _add_runs(total, products[name], run) for name, total in totals.items()}
 
 

@@ -304,7 +304,7 @@ OPERATIONS = {
     "run_errors": Operation(
         "The squared error of each run of values under its block's scale.",
         Kind.ACROSS_LANES,
-        lambda node: all(node.lanes % other.lanes == 0 for other in node.operands[1:]),
+        lambda node: all(node.operands[0].lanes % other.lanes == 0 for other in (node, *node.operands)),
         is_abstract=True,
     ),
     # ---- Made by lowering ----

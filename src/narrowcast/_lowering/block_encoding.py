@@ -25,8 +25,8 @@ def lower_block_encode(value: Value, target: Target) -> Value | None:
         source, rounding = value.attribute[2:]
         return _Encoding(blocks, values, source, amax, rounding, noise[0] if noise else None, target).codes()
     if value.operation == "run_errors":
-        blocks, (values, amax) = BlockScales.from_node(value)
-        return _Encoding(blocks, values, value.attribute[2], amax, "nearest", None, target).run_errors()
+        blocks, (values, amax, *importance) = BlockScales.from_node(value)
+        return _Encoding(blocks, values, value.attribute[2], amax, "nearest", None, target).run_errors(*importance)
     return None
 
 
@@ -156,8 +156,8 @@ class _Encoding(NamedTuple):
         usual = self._defined(subnormals.flushed(floats))
         return rarely(divisors.raw < F32.pattern(2.0**-50), divide_tiny(floats, divisors, self.amax), usual)
 
-    def run_errors(self) -> Value:
-        errors_by = partial(errors.run_errors, self.blocks, self.values, self.source, self.amax)
+    def run_errors(self, importance: Value | None = None) -> Value:
+        errors_by = partial(errors.run_errors, self.blocks, self.values, self.source, self.amax, importance)
         if self.blocks.scheme.scale == E8M0:
             return errors_by(self._defined)
         divisors = self._divisors

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowcast._api.arguments import ArrayLike
+from narrowcast._api.importance import ImportanceLike
 from narrowcast._api.quantized import Quantized, arrays_of, checked_shape, unchecked_quantized
 from narrowcast._api.scalars import SCALE_RANGES
 from narrowcast._spec.formats import FormatLike, get_format
@@ -119,6 +120,7 @@ _SCALE = ParameterType(
 )
 PARAMETER_TYPES: dict[Any, ParameterType] = {
     ArrayLike: _plain("Tensor"),
+    ImportanceLike: ParameterType("Tensor? {name}=None", lambda array: (detached(array),), lambda array: array),
     FormatLike: ParameterType("str {name}{default}", _lower_format, functools.lru_cache(read_format)),
     **dict.fromkeys(SCALE_RANGES, _SCALE),
     str: _plain("str?"),

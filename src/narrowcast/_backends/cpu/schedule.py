@@ -25,6 +25,7 @@ class CpuSchedule(Schedule):
         super().__init__(processor.target)
         self._register_bytes = processor.byte_shuffle.register_bytes
         self.scan_lanes = 2 * self._register_bytes
+        self.panel_lanes = self._register_bytes
         # Such a tile is read twice, and Zen's second cache is half the size of a Xeon's.
         self._lanes_down_blocks = 256 if processor.is_zen else max(8 * self._register_bytes, 256)
         self.estimate_methods = ("table",) if self.target.word_tables else ()

@@ -3,6 +3,8 @@
 from narrowcast._backends.cuts import Cut, Transposing
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._backends.schedule import Schedule
+from narrowcast._kernels.blocks.compensation import RoundPanel
+from narrowcast._kernels.blocks.dequantize import Dequantize
 from narrowcast._kernels.blocks.quantize import Quantize
 from narrowcast._kernels.blocks.sources import ArraySource
 from narrowcast._kernels.buffers import Matrices
@@ -46,6 +48,9 @@ class CudaSchedule(Schedule):
     def along_rows(self, work: Work, shape: Matrices, lanes: int) -> Cut:
         thread_group = WARP
         turns = self._elementwise_turns(work, lanes) if isinstance(work, ElementwiseWork) else 2
+        if isinstance(work, Dequantize) and work.format.bits >= 32:
+            # It is bound by its stores, and one step already has two.
+            turns = 1
         if shape.all_rows > 1:
             # A tile ends with its row, so a short row has work for fewer threads.
             steps = next_power_of_two(ceiling_divide(shape.columns, lanes))
@@ -77,6 +82,9 @@ class CudaSchedule(Schedule):
         if cut.thread_group > WARP:
             # Such a group meets in shared memory, and so has a thread block to itself.
             return cut.thread_group
+        if isinstance(work, RoundPanel):
+            # It has only one thread for each row, and these should spread over all the multiprocessors.
+            return WARP
         # One warp that has to search exactly keeps the place of its whole thread block.
         return 64 if isinstance(work, Quantize) and work.estimating else 256
 

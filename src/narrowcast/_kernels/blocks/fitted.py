@@ -6,7 +6,7 @@ super scales from those. So no thread has to hold a whole super block.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from narrowcast._codecs import fitting, floats, nesting
 from narrowcast._codecs.blocks import BlockScales
@@ -111,16 +111,22 @@ class QuantizeFitted(Quantize):
 
     def _fitted(self, tile: Tile) -> tuple[Line, Value]:
         extremes = self._extremes(tile)
-        return fitting.fit(self.scheme, self._effort, extremes, self._measure(tile)), ~extremes.is_finite
+        is_bad = ~extremes.is_finite
+        if importance := self.importance_in(tile):
+            is_bad |= importance.is_bad
+        return fitting.fit(self.scheme, self._effort, extremes, self._measure(tile)), is_bad
 
     def _values(self, step: Step) -> Value:
         return to_float32(self.source.read(step), self.source.format)
 
     def _measure(self, tile: Tile) -> fitting.Measure:
+        importance = self.importance_in(tile)
+
         def measure(line: Line, names: Sequence[str]) -> Sums:
             def add(step: Step, *totals: Value) -> list[Value]:
                 sums, valid = dict(zip(names, totals, strict=True)), step.valid if self.is_ragged else None
-                return list(fitting.add_sums(sums, line, self.scheme, self._values(step), valid).values())
+                factors = importance.read(step) if importance else None
+                return list(fitting.add_sums(sums, line, self.scheme, self._values(step), valid, factors).values())
 
             return dict(zip(names, tile.fold([line.scale.like(0)] * len(names), add), strict=True))
 
@@ -154,13 +160,12 @@ class FitLines(QuantizeFitted):
     @staticmethod
     def before(work: QuantizeFitted) -> "FitLines":
         """It leaves out what makes no difference to the lines, so that fewer kernels are compiled."""
-        return FitLines(
-            work.source, work.scheme, work.block, work.rule, "nearest", result=work.result, is_ragged=work.is_ragged
-        )
+        lines = FitLines(work.source, work.scheme, work.block, work.rule, "nearest", result=work.result)
+        return replace(lines, importance=work.importance, is_ragged=work.is_ragged)
 
     @property
     def buffers(self) -> tuple[str, ...]:
-        return distinct(self.source.buffers, self.lines)
+        return distinct(self.source_buffers, self.lines)
 
     def effects(self, tile: Tile) -> Sequence[Value]:
         line, is_bad = self._fitted(tile)

@@ -12,6 +12,7 @@ from narrowcast._ir import memory
 from narrowcast._ir.types import BOOL, U8, U32, Type, unsigned
 from narrowcast._ir.values import Value, constant, select
 from narrowcast._kernels.blocks.grid import BlockShape, data_buffer
+from narrowcast._kernels.blocks.importance import TileImportance
 from narrowcast._kernels.blocks.maxima import Maxima, tile_maxima
 from narrowcast._kernels.blocks.search import Search
 from narrowcast._kernels.blocks.sources import Source
@@ -77,6 +78,8 @@ class Quantize(Work):
     """Where `Largest` has left the blocks' maxima, if it ran first."""
     estimating: estimates.Method | None = None
     """How a search estimates its errors, if it does."""
+    importance: Source | None = None
+    """What a search weights its squared errors by, as float32."""
 
     @property
     def searches(self) -> bool:
@@ -88,6 +91,11 @@ class Quantize(Work):
         """Of a step. One that sums errors holds whole runs of them."""
         return ERROR_RUN if self.searches else 8
 
+    @property
+    def needs_rows(self) -> bool:
+        """Whether it must know each value's row and column, even in a dense array."""
+        return self.swizzled is not None or self.importance is not None
+
     def buffer_of(self, part: str) -> str:
         return f"{self.result}_{part}"
 
@@ -95,11 +103,16 @@ class Quantize(Work):
     def buffers(self) -> tuple[str, ...]:
         written = [self.result] if self.back_to else [self.buffer_of(part.name) for part in parts_of(self.scheme)]
         scalars = [name for scalar in (self.tensor_scale, self.seed) if scalar for name in scalar.buffers]
-        return distinct(self.source.buffers, written, scalars, [self.maxima.name] if self.maxima else [])
+        return distinct(self.source_buffers, written, scalars, [self.maxima.name] if self.maxima else [])
+
+    @property
+    def source_buffers(self) -> tuple[str, ...]:
+        return distinct(self.source.buffers, self.importance.buffers if self.importance else ())
 
     @property
     def numbers(self) -> tuple[str, ...]:
-        return distinct(self.source.numbers, *(scalar.numbers for scalar in (self.tensor_scale, self.seed) if scalar))
+        inputs = self.source, self.tensor_scale, self.seed, self.importance
+        return distinct(*(each.numbers for each in inputs if each))
 
     def largest_offset(self, shape: Matrices) -> int:
         return 0 if self.swizzled is None else swizzled_bytes(self.scheme, self.block, shape)
@@ -120,6 +133,9 @@ class Quantize(Work):
             effects += zero_padding(tile, self.buffer_of("scales"), type, self.block, self.swizzled)
         return effects
 
+    def importance_in(self, tile: Tile) -> TileImportance | None:
+        return TileImportance(self.importance, tile, self.block) if self.importance else None
+
     def store_step(self, step: Step, values: Value, amax: Value) -> list[Value]:
         """The stores of one step, once its blocks' maxima are known."""
         scale_codes = scales.scale_codes(amax, self.scheme, self.rule, self._tensor)
@@ -136,8 +152,10 @@ class Quantize(Work):
 
     def _with_own_maxima(self, tile: Tile) -> list[Value]:
         amax = tile_maxima(tile, self.source.read, self.source.format, self.block)
+        if importance := self.importance_in(tile):
+            amax = select(importance.is_bad, scales.INFINITY, amax)
         if self.rule == "best":
-            scale_codes = Search(tile, self.source, self.scheme, amax, self._tensor).scales(self.estimating)
+            scale_codes = Search(tile, self.source, self.scheme, amax, self._tensor, importance).scales(self.estimating)
         else:
             scale_codes = scales.scale_codes(amax, self.scheme, self.rule, self._tensor)
 

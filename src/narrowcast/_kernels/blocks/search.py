@@ -10,12 +10,11 @@ from narrowcast._codecs.blocks import BlockScales
 from narrowcast._ir.control import loop, rarely
 from narrowcast._ir.types import F32, U32, unsigned
 from narrowcast._ir.values import Value, constant, select
+from narrowcast._kernels.blocks.importance import TileImportance
 from narrowcast._kernels.blocks.sources import Source
+from narrowcast._kernels.steps import Step
 from narrowcast._kernels.tiles import Tile
-from narrowcast._spec.formats import Format
 from narrowcast._spec.schemes import Scheme
-
-_AddErrors = Callable[[BlockScales, Value, Value, Format, Value], Value]
 
 
 class Search(NamedTuple):
@@ -24,6 +23,7 @@ class Search(NamedTuple):
     scheme: Scheme
     amax: Value
     tensor_scale: Value | None
+    importance: TileImportance | None
 
     def scales(self, estimating: estimates.Method | None) -> Value:
         """Where there are estimates, they decide, unless two candidates are too close to call."""
@@ -37,17 +37,24 @@ class Search(NamedTuple):
         codes = scales.candidate(position, self.amax, self.scheme, self.tensor_scale)
         return BlockScales.of(self.scheme, codes, self.tensor_scale)
 
-    def _error(self, blocks: BlockScales, add: _AddErrors) -> Value:
-        source, zeros = self.source, constant(0, F32, self.amax.lanes)
-        (error,) = self.tile.fold(
-            [zeros], lambda step, total: [add(blocks, total, source.read(step), source.format, self.amax)]
-        )
-        return error
+    def _sum(self, add: Callable[[Step, Value], Value]) -> Value:
+        (total,) = self.tile.fold([constant(0, F32, self.amax.lanes)], lambda step, total: [add(step, total)])
+        return total
+
+    def _add_errors(self, blocks: BlockScales, step: Step, total: Value) -> Value:
+        importance = self.importance.read(step) if self.importance else None
+        return errors.add_errors(blocks, total, self.source.read(step), self.source.format, self.amax, importance)
+
+    def _add_estimates(
+        self, method: estimates.Method, clips: bool, blocks: BlockScales, step: Step, total: Value
+    ) -> Value:
+        values, format = self.source.read(step), self.source.format
+        return estimates.add_estimates(method, clips, blocks, total, values, format, self.amax)
 
     def _exactly(self) -> Value:
         def attempt(position: Value, least: Value, best: Value) -> list[Value]:
             blocks = self._blocks(position)
-            error = self._error(blocks, errors.add_errors)
+            error = self._sum(partial(self._add_errors, blocks))
             is_better = (error < least) | position.equals(0)
             return [select(is_better, error, least), select(is_better, blocks.codes.convert(U32), best)]
 
@@ -61,7 +68,7 @@ class Search(NamedTuple):
         def attempt(first: int, turn: Value, least: Value, runner_up: Value, best: Value) -> list[Value]:
             blocks = self._blocks(turn + first)
             codes = blocks.codes.convert(U32)
-            error = self._error(blocks, partial(estimates.add_estimates, method, first < clipping))
+            error = self._sum(partial(self._add_estimates, method, first < clipping, blocks))
             # Candidates repeat at the ends of a scale's range, and a tie between equal codes is no doubt.
             error = select(codes.equals(best), math.inf, error)
             is_better = error < least
