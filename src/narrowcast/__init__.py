@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from narrowcast._checkpoint.inspection import inspect
     from narrowcast._checkpoint.save_and_load import load_file, save_file
     from narrowcast._export import emit
+    from narrowcast._quality.evaluation import evaluate
 
 __all__ = [
     "FORMATS",
@@ -44,6 +45,7 @@ __all__ = [
     "dequantize",
     "emit",
     "encode",
+    "evaluate",
     "fake_quantize",
     "get_format",
     "get_num_threads",
@@ -75,6 +77,7 @@ _MODULES = {
     "_checkpoint.save_and_load": ("load_file", "save_file"),
     "_checkpoint.inspection": ("inspect",),
     "_export": ("emit",),
+    "_quality.evaluation": ("evaluate",),
 }
 _LOADED_ON_USE = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -86,7 +89,16 @@ def _torch_routing() -> Any:
     return routing
 
 
-_hooks.torch_routing = _torch_routing
+def _calibrator_class() -> Any:
+    from narrowcast._quality.extra import require_extra
+
+    require_extra("calibration")
+    from narrowcast._quality.calibration import Calibrator
+
+    return Calibrator
+
+
+_hooks.torch_routing, _hooks.calibrator_class = _torch_routing, _calibrator_class
 
 if not TYPE_CHECKING:
 

@@ -33,7 +33,7 @@ def index_of(*shards):
 def publish(destination, texts):
     """Publishes any files as a conversion would."""
     staging = Staging(destination_path(destination, True), list(texts), True)
-    with staging.opened({}):
+    with staging.held(), staging.writing({}):
         fill(staging.output, texts)
         staging.publish()
 

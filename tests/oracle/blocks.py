@@ -176,7 +176,7 @@ def _relative(importance):
     return importance * _unit(importance.max(axis=tuple(range(1, importance.ndim)), keepdims=True))
 
 
-def _error(blocks, amax, scale, element, importance=np.float32(1)):
+def _error(blocks, amax, scale, element, importance):
     norm = _unit(amax)[:, None, None]
     scale = scale[:, None, None]
     stored = round_values(values(blocks / scale), element, "nearest", "saturate")[0].astype(np.float32)

@@ -9,6 +9,7 @@ import click
 from narrowcast._cli.compare import compare
 from narrowcast._cli.convert import convert
 from narrowcast._cli.emit import emit
+from narrowcast._cli.evaluate import evaluate
 from narrowcast._cli.formats import formats
 from narrowcast._cli.inspect import inspect
 from narrowcast._cli.memory import tune_memory
@@ -23,7 +24,8 @@ _MEMORY_MESSAGES = ("failed to map segment", "cannot map zero-fill pages", "can'
 
 
 @click.group(
-    commands=[convert, inspect, compare, formats, emit], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[convert, inspect, compare, evaluate, formats, emit],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="narrowcast %(version)s")
 def app() -> None:

@@ -1,15 +1,13 @@
 """narrowcast compare."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
-from narrowcast._cli.output import LAYER_NUMBER, error_text, group_by_glob, print_json, print_table, printable, say
-from narrowcast._errors import BackendError
+from narrowcast._cli.output import error_text, group_by_glob, print_json, print_table, say
+from narrowcast._cli.plots import check_plot, plot_by_layer, save_plot
 
-_MOST_SERIES = 20
 _CAVEAT = "Weight error does not rank layers: it does not say how much each one matters to the model's output."
 
 
@@ -25,10 +23,7 @@ def compare(a: str, b: str, json: bool, plot: Path | None) -> None:
     """
     from narrowcast._checkpoint import comparison
 
-    if plot and not find_spec("matplotlib"):
-        raise BackendError("--plot needs Matplotlib: pip install 'narrowcast[plot]'")
-    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
-        raise ValueError(f"--plot must name a .png, .svg or .pdf file in a folder that exists, not {plot}")
+    check_plot(plot)
     first, second = comparison.read_sides(a, b)
     result = comparison.measure(first, second)
     if json:
@@ -63,37 +58,9 @@ def _print_result(result: dict[str, Any]) -> None:
 
 
 def _draw(result: dict[str, Any], title: str, path: Path) -> None:
-    """One series for each kind of tensor, over the first number in its name. Experts show as their worst."""
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
     errors = {name: error for name, error in result["tensors"].items() if error}
-    figure = Figure(figsize=(11, 5), layout="constrained")
-    axes = figure.subplots()
-    series = sorted(group_by_glob(errors).items(), key=lambda item: (-len(item[1]), item[0]))
-    colours = colormaps["tab10" if len(series) <= 10 else "tab20"]
-    for index, (glob, names) in enumerate(series):
-        by_layer: dict[int, float] = {}
-        for name in names:
-            layer = int(match[0]) if (match := LAYER_NUMBER.search(name)) else 0
-            by_layer[layer] = max(by_layer.get(layer, 0), errors[name])
-        # A leading underscore would hide the label.
-        label = " " + _plain_text(glob) if index < _MOST_SERIES else None
-        colour = colours(index) if label else "lightgray"
-        axes.plot(*zip(*sorted(by_layer.items()), strict=True), marker="o", markersize=3, label=label, color=colour)
-    axes.set(xlabel="Layer", ylabel="Relative error of the weights")
+    axes = plot_by_layer(errors, f"{title}\nRelative error {error_text(result['relative_error'])}", _CAVEAT)
+    axes.set_ylabel("Relative error of the weights")
     # From zero, or differences of a percent between layers would look like spikes.
     axes.set_ylim(0, 1.1 * max(errors.values(), default=1))
-    axes.set_title(f"{_plain_text(title)}\nRelative error {error_text(result['relative_error'])}", wrap=True)
-    figure.supxlabel(_CAVEAT, fontsize="small")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(alpha=0.3)
-    if series:
-        figure.legend(loc="outside right upper", fontsize="small")
-    figure.savefig(path, dpi=130)
-
-
-def _plain_text(text: str) -> str:
-    """In Matplotlib, a dollar sign would start a formula."""
-    return printable(text).replace("$", r"\$")
+    save_plot(axes, path)

@@ -14,6 +14,7 @@ import click
 from narrowcast._cli.convert_report import print_report
 from narrowcast._cli.options import source_options
 from narrowcast._cli.output import complain, print_json
+from narrowcast._cli.stages import shown_stages
 from narrowcast._errors import BackendError
 
 
@@ -74,6 +75,20 @@ class _OptionWithNames(click.Option):
     multiple=True,
     help="Give the tensors with such names another scheme, a wide format, or `keep`. Repeatable; the last match wins.",
 )
+@click.option(
+    "--calibrate",
+    is_flag=True,
+    help="Run the model on text, and choose the scales and codes that keep its outputs best. Needs torch.",
+)
+@click.option("--text", metavar="FILE", help="Calibrate on this UTF-8 text. Default: the model writes its own.")
+@click.option("--tokens", metavar="N", type=int, help="How many tokens to calibrate on. Default: 32768.")
+@click.option(
+    "--bits",
+    metavar="B",
+    type=float,
+    help="Calibrate, and give the layers that matter most wider schemes, up to an average of B bits a weight.",
+)
+@click.option("--imatrix", metavar="FILE", help="Weight the search for scales by llama.cpp's importance matrix.")
 @source_options
 @click.option("--threads", metavar="N", type=int, help="Threads for each shard. Default: all cores.")
 @click.option("--dask", metavar="ADDRESS", help="Run the shards on the Dask cluster with this scheduler.")
@@ -98,9 +113,10 @@ def convert(
     from narrowcast._checkpoint.convert import conversion
 
     sides = None if block is None else _parse_block(block)
-    overrides = _parse_settings(settings)
+    overrides, calibrates = _parse_settings(settings), options["calibrate"] or options["bits"]
     try:
         with ExitStack() as stack:
+            stack.enter_context(shown_stages())
             report = conversion.convert(
                 src,
                 dst,
@@ -112,7 +128,10 @@ def convert(
                 **options,
             )
     except KeyboardInterrupt:
-        complain("run the same command again to reuse the finished shards", "interrupted")
+        complain(
+            "run the same command again to reuse the finished shards" + (" and layers" if calibrates else ""),
+            "interrupted",
+        )
         raise SystemExit(130) from None
     if json:
         print_json(report)

@@ -12,6 +12,8 @@ def print_report(report: dict[str, Any], asked_threads: int | None) -> None:
     _print_tables(report)
     _print_omissions(report)
     _print_summary(report, asked_threads)
+    if report["calibration"]:
+        _print_calibration(report["calibration"])
     for warning in report["warnings"]:
         complain(warning, "warning")
     _print_runtimes(report)
@@ -87,6 +89,16 @@ def _print_summary(report: dict[str, Any], asked_threads: int | None) -> None:
     rule = f" with the {report['rule']} rule" if report["rule"] else ""
     error = error_text(report["relative_error"])
     say(f"Relative error {error}{rule}, in {report['seconds']:.1f} s ({', '.join(details)})")
+
+
+def _print_calibration(calibration: dict[str, Any]) -> None:
+    text = "the model's own text" if calibration["own_text"] else "the given text"
+    reused = f", {counted(count, 'layer')} reused" if (count := calibration["reused_layers"]) else ""
+    tensors = counted(calibration["tensors"], "tensor")
+    say(f"Calibrated {tensors} on {calibration['tokens']} tokens of {text} ({calibration['device']}{reused})")
+    if raised := calibration["raised"]:
+        say(f"Raised {counted(len(raised), 'tensor')}, for an average of {calibration['bits']:.3f} bits a weight")
+    say("Calibration accepts more weight error to get better outputs: judge it with `narrowcast evaluate`")
 
 
 def _print_runtimes(report: dict[str, Any]) -> None:

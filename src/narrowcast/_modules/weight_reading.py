@@ -111,7 +111,7 @@ def _read_wide(tensor: StoredTensor) -> Tensor:
     if not tensor.size:
         return torch.empty(tensor.shape, device="cpu")
     is_encoded = tensor.format is not None and is_narrow(tensor.format)
-    if storage.shape == tensor.shape and not (tensor.transposed or is_encoded):
+    if storage.shape == tensor.shape and not (tensor.transposed or is_encoded or storage.is_rearranged):
         values = read_whole(storage.data).view(storage.data.tagged_dtype)
         return from_numpy(values, None).reshape(tensor.shape)
     matrices = torch.stack([from_numpy(tensor.values(area, tensor.transposed), None) for area in areas(tensor.grid)])

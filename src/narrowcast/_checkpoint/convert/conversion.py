@@ -5,22 +5,30 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, as_completed
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from narrowcast import _hooks
+from narrowcast._checkpoint.containers.base import Container
 from narrowcast._checkpoint.containers.gguf import GGUF
 from narrowcast._checkpoint.containers.table import container_by_suffix
+from narrowcast._checkpoint.convert.calibration_options import parse_calibration
 from narrowcast._checkpoint.convert.gguf_job import plan_gguf_job
+from narrowcast._checkpoint.convert.importance import with_importance
 from narrowcast._checkpoint.convert.job import Job, plan_job
 from narrowcast._checkpoint.convert.report import WriteResult, make_report
-from narrowcast._checkpoint.convert.request import parse_request
+from narrowcast._checkpoint.convert.request import Request, parse_request
 from narrowcast._checkpoint.convert.shard import Task, TaskResult
 from narrowcast._checkpoint.destination.checks import check_apart, destination_path
 from narrowcast._checkpoint.destination.staging import Staging
 from narrowcast._checkpoint.disk.stamps import check_unchanged
 from narrowcast._checkpoint.disk.user_input import PathLike, checked_path
+from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
 from narrowcast._checkpoint.sources.opening import open_model
 from narrowcast._checkpoint.sources.side_files import CARD_FILE
+from narrowcast._checkpoint.sources.source import Source
 from narrowcast._checkpoint.tensors.difference import Difference
 from narrowcast._errors import CheckpointError
 from narrowcast._spec.formats import FormatLike
@@ -49,6 +57,11 @@ def convert(
     dry_run: bool = False,
     overwrite: bool = False,
     progress: Callable[[float, float], None] | None = None,
+    calibrate: bool = False,
+    text: PathLike | None = None,
+    tokens: int | None = None,
+    bits: float | None = None,
+    imatrix: PathLike | None = None,
 ) -> dict[str, Any]:
     """Convert a checkpoint to a format or a scheme, and return the report that `narrowcast convert --json` prints.
 
@@ -60,6 +73,10 @@ def convert(
 
     `only` replaces the default choice of tensors. `overrides` gives tensors another scheme, a wide format or "keep",
     and its last match wins. `skip` beats both. Each takes globs for whole names.
+
+    `calibrate` runs the model on so many `tokens` of its own text, or of the file `text`, and chooses the scales and
+    codes that keep its outputs best. `bits` also raises the layers that matter most, up to that average. `imatrix` is
+    llama.cpp's importance matrix, which weights the search for scales.
 
     With an `executor`, each shard is one task on it, and its workers must see `src` and `dst` under the same paths.
     `progress` is called, from any thread, with the source bytes just done and the number in all.
@@ -75,45 +92,40 @@ def convert(
         runtime=runtime,
         activations=activations,
         to_gguf=container_by_suffix(checked_path("dst", dst).name) is GGUF,
+        imatrix=None if imatrix is None else checked_path("imatrix", imatrix),
+        calibration=parse_calibration(calibrate, text, tokens, bits),
     )
     threads = None if threads is None else checked_integer("threads", threads, 1, 4096)
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(f"executor must be a concurrent.futures.Executor, such as a Dask client's, not {executor!r}")
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be a function of the bytes just done and the number in all, not {progress!r}")
+    # This comes before any download, since it fails without the extra.
+    calibrator_class = _hooks.calibrator_class() if request.calibration else None
     destination = destination_path(dst, overwrite)
     source = open_model(src, revision=revision, subfolder=subfolder, variant=variant)
     started = time.perf_counter()
     file_container = container_by_suffix(destination.name)
     if file_container and file_container.holds_layouts and not source.path.is_file():
         raise CheckpointError(f"{dst} names a file, but the source is a whole model: give a folder")
-    job = plan_gguf_job(source, request) if request.mixes else plan_job(source, request, file_container)
+    job = _plan(source, file_container, request)
+    replan = partial(_plan_again, source, file_container, job)
     stamps = job.stamps()
     check_apart([source.path, *(Path(file.path) for file in stamps)], destination)
     staging = Staging(destination, job.written_files, overwrite)
+    calibrator = calibrator_class and calibrator_class(job, replan)
     if dry_run:
         return make_report(job, destination, None, time.perf_counter() - started)
-
-    tasks: list[tuple[str, Task]] = []
-    output_paths: dict[Path, Path] = {}
-    for plan in job.plans:
-        for shard in plan.shards:
-            # A shard is written under its fingerprint, by which a rerun finds it, and gets its own name at the end.
-            path = staging.shards / (shard.fingerprint() + shard.container.suffix)
-            tasks.append((plan.component.prefix, Task(shard, path, threads)))
-            output_paths[path] = staging.output if job.is_lone_file else staging.output / shard.name
-    source_bytes = sum(task.shard.source_bytes for _, task in tasks)
-
-    def advance(done: float) -> None:
-        if progress:
-            progress(done, source_bytes)
-
     try:
-        with staging.opened(output_paths):
-            result = _write_shards(tasks, executor, advance)
-            _assemble(job, output_paths, staging.output)
-            check_unchanged(stamps)
-            staging.publish()
+        with staging.held():
+            if calibrator:
+                job = replan(replace(request, findings=calibrator.run(staging.calibration)))
+            tasks, output_paths = _tasks(job, staging, threads)
+            with staging.writing(output_paths):
+                result = _write_shards(tasks, executor, progress)
+                _assemble(job, output_paths, staging.output)
+                check_unchanged(stamps)
+                staging.publish()
     except OSError as error:
         # A failed write, as on a full disk, does not say where.
         if error.errno and not error.filename:
@@ -122,12 +134,40 @@ def convert(
     return make_report(job, destination, result, time.perf_counter() - started)
 
 
+def _plan(source: Source | Pipeline, file_container: Container | None, request: Request) -> Job:
+    job = plan_gguf_job(source, request) if request.mixes else plan_job(source, request, file_container)
+    return with_importance(job, request.imatrix) if request.imatrix else job
+
+
+def _plan_again(source: Source | Pipeline, file_container: Container | None, first: Job, request: Request) -> Job:
+    """For a request with findings. They hold only for what `--to` was first taken to mean."""
+    mixes = (first.target,) if request.mixes else ()
+    return _plan(source, file_container, replace(request, encodings=(first.encoding,), mixes=mixes))
+
+
+def _tasks(job: Job, staging: Staging, threads: int | None) -> tuple[list[tuple[str, Task]], dict[Path, Path]]:
+    """Each task with the prefix of its tensors' names, and where each one's file will go."""
+    tasks, output_paths = [], {}
+    for plan in job.plans:
+        for shard in plan.shards:
+            # A shard is written under its fingerprint, by which a rerun finds it, and gets its own name at the end.
+            path = staging.shards / (shard.fingerprint() + shard.container.suffix)
+            tasks.append((plan.component.prefix, Task(shard, path, threads)))
+            output_paths[path] = staging.output if job.is_lone_file else staging.output / shard.name
+    return tasks, output_paths
+
+
 def _write_shards(
-    tasks: list[tuple[str, Task]], executor: Executor | None, advance: Callable[[float], None]
+    tasks: list[tuple[str, Task]], executor: Executor | None, progress: Callable[[float, float], None] | None
 ) -> WriteResult:
-    """Write the shards that no earlier run has finished. Each task comes with the prefix of its tensors' names."""
+    """Write the shards that no earlier run has finished."""
     differences: dict[str, Difference] = {}
     threads: list[int] = []
+    source_bytes = sum(task.shard.source_bytes for _, task in tasks)
+
+    def advance(done: float) -> None:
+        if progress:
+            progress(done, source_bytes)
 
     def record(prefix: str, changes: dict[str, Difference]) -> None:
         differences.update((prefix + name, change) for name, change in changes.items())

@@ -81,6 +81,8 @@ class TypeChoice:
         wanted = {} if request.only else self._defaults()
         for glob in request.only:
             wanted |= {name: self._by_mix.get(name) or self._plain_type(name) for name in self._meant_by(glob)}
+        for source, scheme in request.findings.raised.items():
+            wanted |= dict.fromkeys(self._component.aliases[source], type_of(scheme) or self._mix)
         for glob, override in request.overrides:
             for name in self._meant_by(glob, wanted):
                 type = self._kept_type(name) if override is KEEP else type_of(override)

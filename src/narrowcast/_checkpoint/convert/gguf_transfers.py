@@ -41,7 +41,8 @@ def weight_transfer(tensor: Tensor, placement: Placement, choice: TypeChoice, re
         return Transfer("keep codes", tensor, output)
     # llama.cpp fuses no layers, so each matrix has a tensor scale of its own.
     fused = (tensor,) if has_scale else ()
-    return Transfer("quantize", tensor, output, output.scheme, request.rule_for(output.scheme), fused)
+    rule, codes = request.rule_for(output.scheme), request.findings.codes.get(tensor.name)
+    return Transfer("quantize", tensor, output, output.scheme, rule, fused, calibrated=codes)
 
 
 def _scale_entry(slot: Slot, kind: str) -> GgufEntry:

@@ -103,6 +103,7 @@ class Job:
             "only": request.only,
             "overrides": {glob: override_name(override) for glob, override in request.overrides},
             "skip": request.skip,
+            **request.quality_options(),
         }
 
     def card(self) -> bytes:

@@ -10,6 +10,7 @@ from narrowcast._checkpoint.containers.base import Container, Header
 from narrowcast._checkpoint.convert.assignment import Assignment
 from narrowcast._checkpoint.convert.carried_scales import carried_scales
 from narrowcast._checkpoint.convert.component import Component
+from narrowcast._checkpoint.convert.input_scales import measured_scales
 from narrowcast._checkpoint.convert.shard import Shard
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._checkpoint.layouts.base import WritableLayout
@@ -45,7 +46,10 @@ def make_plan(component: Component, assignment: Assignment, container: Container
     if layout:
         quantization = _quantization(assignment, layout)
         scales = carried_scales(component.checkpoint, layout, outcome.groups, has_attention=bool(outcome.attention))
-        transfers = [*transfers, *scales]
+        measured = {transfer.output.name: transfer for transfer in measured_scales(assignment, layout)}
+        # New codes come with new scales, in place of any that the source had.
+        carried = [transfer for transfer in scales if transfer.output.name not in measured]
+        transfers = [*transfers, *carried, *measured.values()]
     embedded = quantization if outcome.is_lone_file else None
     renames = _gets_usual_names(component, assignment)
     shards = _shards(component, container, transfers, layout, embedded, outcome.is_lone_file, renames=renames)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from narrowcast._checkpoint.convert.budget import average_bits
 from narrowcast._checkpoint.convert.job import Job
-from narrowcast._checkpoint.convert.warnings import cast_warnings, plan_warnings
+from narrowcast._checkpoint.convert.warnings import calibration_warnings, cast_warnings, plan_warnings
 from narrowcast._checkpoint.tensors.difference import Difference, overall_error
 from narrowcast._checkpoint.tensors.scheme_names import stored_encoding_name
 from narrowcast._spec.formats import Format
@@ -70,12 +71,26 @@ def make_report(job: Job, destination: Path, result: WriteResult | None, seconds
         "moved_together": [
             plan.component.prefix + name for plan in job.plans for name in plan.assignment.moved_together
         ],
+        "calibration": _calibration(job),
         "left_out_files": job.left_out_files,
-        "warnings": [*job.notes, *plan_warnings(job), *_cast_warnings(job, differences)],
+        "warnings": [*job.notes, *plan_warnings(job), *calibration_warnings(job), *_cast_warnings(job, differences)],
         "runtimes": {
             name: {"loads": verdict.loads, "reason": verdict.reason} for name, verdict in job.verdicts.items()
         },
         "load_lines": job.load_lines(str(destination)),
+    }
+
+
+def _calibration(job: Job) -> dict[str, Any] | None:
+    findings = job.request.findings
+    if not findings.summary:
+        return None
+    return {
+        **findings.summary,
+        "tensors": len(findings.codes),
+        "bits": average_bits(job),
+        "raised": list(findings.raised),
+        "fallbacks": dict(findings.fallbacks),
     }
 
 

@@ -1,11 +1,13 @@
 """The options of a conversion, checked as far as they can be before the source is opened."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 from typing import Any, Final, TypeAlias
 
 from narrowcast._api.arguments import one_of
+from narrowcast._checkpoint.convert.calibration_options import Calibration, Findings
 from narrowcast._checkpoint.convert.encodings import (
     SCHEME_KINDS,
     Encoding,
@@ -60,6 +62,10 @@ class Request:
     """Whether `--block` shaped the encodings."""
     mixes: tuple[str, ...] = ()
     """What `--to` may mean if DST is a GGUF file, the preferred one first. `encodings` then has their main types."""
+    imatrix: Path | None = None
+    calibration: Calibration | None = None
+    findings: Findings = field(default_factory=Findings)
+    """Empty until calibration has run. The job is then planned again."""
 
     @property
     def globs(self) -> list[str]:
@@ -67,12 +73,20 @@ class Request:
 
     def schemes(self, encoding: Encoding) -> list[Scheme]:
         """Those that the options name, if `--to` means this encoding."""
-        named = (encoding, *(override for _, override in self.overrides))
+        named = (encoding, *(override for _, override in self.overrides), *self.findings.raised.values())
         return list(dict.fromkeys(scheme for scheme in named if isinstance(scheme, Scheme)))
 
     def rule_for(self, scheme: Scheme) -> str:
         """In a mix, `--rule` holds for the schemes that have it."""
-        return self.rule if self.rule and self.rule in rules_for(scheme) else "best"
+        if self.rule and self.rule in rules_for(scheme):
+            return self.rule
+        return "best" if self.imatrix or self.calibration else default_rule(scheme)
+
+    def quality_options(self) -> dict[str, Any]:
+        """Those of `--imatrix` and calibration that were given, with no local path."""
+        if self.imatrix:
+            return {"imatrix": self.imatrix.name}
+        return {"calibrate": True, **self.calibration.options()} if self.calibration else {}
 
     def options(self, encoding: Encoding) -> list[str]:
         """The command-line options that give the same output."""
@@ -87,7 +101,14 @@ class Request:
         pairs += [("--only", glob) for glob in self.only]
         pairs += [("--set", f"{glob}={override_name(override)}") for glob, override in self.overrides]
         pairs += [("--skip", glob) for glob in self.skip]
-        return words + [word for pair in pairs for word in pair]
+        words += [word for pair in pairs for word in pair]
+        for name, value in self.quality_options().items():
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        return words
+
+
+def default_rule(scheme: Scheme) -> str:
+    return "best"
 
 
 def override_name(override: Override) -> str:
@@ -106,6 +127,8 @@ def parse_request(
     runtime: str | None,
     activations: str | None,
     to_gguf: bool = False,
+    imatrix: Path | None = None,
+    calibration: Calibration | None = None,
 ) -> Request:
     runtime_record = None if runtime is None else _runtime(runtime)
     if to_gguf:
@@ -127,11 +150,26 @@ def parse_request(
         None if activations is None else one_of("activations", activations, ("none", "dynamic")),
         has_block=block is not None,
         mixes=mixes,
+        imatrix=imatrix,
+        calibration=calibration,
     )
+    _check_quality_options(request)
     if to_gguf:
         _check_rule(rule, encodings[0], request.schemes(encodings[0]))
         return request
     return _with_usable_encodings(request)
+
+
+def _check_quality_options(request: Request) -> None:
+    if not (request.imatrix or request.calibration):
+        return
+    option = "--imatrix" if request.imatrix else "--calibrate"
+    if request.imatrix and request.calibration:
+        raise ValueError("calibration measures the importance itself: leave out --imatrix, or --calibrate and --bits")
+    if not request.schemes(request.encodings[0]):
+        raise _no_scales(option, request.encodings[0])
+    if request.rule not in (None, "best"):
+        raise ValueError(f"{option} searches for the scales, as --rule best does: leave out --rule {request.rule}")
 
 
 def _runtime(name: str) -> Runtime:
@@ -244,7 +282,8 @@ def activations_fault(activations: str | None, layout: WritableLayout, schemes: 
     if activations == "dynamic":
         wanted = {scheme: preset for scheme in schemes if (preset := dynamic_activations(scheme))}
         if not wanted:
-            why = "need calibration" if schemes[0].two_level else "have no preset"
+            is_nvfp4 = schemes[0].two_level
+            why = "need input scales, which --calibrate --for vllm gives" if is_nvfp4 else "have no preset"
             return f"dynamic activations for {encoding_name(schemes[0])} {why}: leave --activations out"
         if all(layout.declared(scheme, preset) == WEIGHT_ONLY for scheme, preset in wanted.items()):
             return f"the {layout.name} layout has no place for activations: leave --activations out"

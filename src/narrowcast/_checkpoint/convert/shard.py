@@ -43,6 +43,10 @@ class Shard:
         for transfer in self.transfers:
             settings = transfer.action, transfer.scheme, transfer.rule, [tensor.name for tensor in transfer.fused]
             digest.update(repr((settings, _fields_of(transfer.source), _fields_of(transfer.output))).encode())
+            if transfer.importance is not None:
+                digest.update(transfer.importance.tobytes())
+            if transfer.calibrated:
+                digest.update(repr(transfer.calibrated.settings()).encode())
         own = {transfer.source.name: transfer.source for transfer in self.transfers}
         fused = {tensor.name: tensor for transfer in self.transfers for tensor in transfer.fused}
         digest.update(repr([_fields_of(tensor) for name, tensor in fused.items() if name not in own]).encode())

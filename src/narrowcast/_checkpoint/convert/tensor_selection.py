@@ -70,6 +70,7 @@ class Selector:
         for glob in request.only:
             names = self._meant_by_only(glob)
             named |= dict.fromkeys(names, Selection(self._encoding, Cause.ONLY))
+        named |= {name: Selection(scheme, Cause.SET, -1) for name, scheme in request.findings.raised.items()}
         for position, (glob, encoding) in enumerate(request.overrides):
             named |= dict.fromkeys(self._meant_by(glob, encoding), Selection(encoding, Cause.SET, position))
         for glob in request.skip:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -25,8 +25,9 @@ from narrowcast._spec.formats import E4M3, E4M3FNUZ, FLOAT32, Format, is_narrow
 from narrowcast._spec.parts import parts_of
 from narrowcast._spec.schemes import Scheme, can_search
 
-Action: TypeAlias = Literal["copy", "cast", "quantize", "keep codes", "invert"]
-"""With "keep codes", a scaled tensor only changes its layout. "invert" gives an input scale's reciprocal."""
+Action: TypeAlias = Literal["copy", "cast", "quantize", "keep codes", "invert", "measure"]
+"""With "keep codes", a scaled tensor only changes its layout. "invert" gives an input scale's reciprocal, and
+"measure" writes one that calibration found."""
 
 MaximumKey: TypeAlias = tuple[str, int] | tuple[str, int, int, int]
 """A tensor's name and one of its matrices, and for an oversized block its first row and column."""
@@ -44,9 +45,13 @@ class Transfer:
     rule: str | None = None
     fused: tuple[Tensor, ...] = ()
     """The source tensors that share one tensor scale with this one, itself included."""
+    importance: Array | None = field(default=None, compare=False)
+    """What the search weights each column by, with a row for each matrix."""
+    calibrated: Storage | None = None
+    """The scales and codes, if calibration has chosen them already. It has the output's grid as its shape."""
 
     def fused_with(self, fused: tuple[Tensor, ...]) -> "Transfer":
-        return Transfer(self.action, self.source, self.output, self.scheme, self.rule, fused)
+        return replace(self, fused=fused)
 
     def reshaped(self) -> "Transfer":
         """The same transfer in the shape that makes the fewest windows."""
@@ -54,7 +59,7 @@ class Transfer:
             source, output = (_as_bytes(tensor.pieces[0].data) for tensor in (self.source, self.output))
         else:
             source, output = flattened(self.source, self.output)
-        return Transfer(self.action, source, output, self.scheme, self.rule, self.fused)
+        return replace(self, source=source, output=output)
 
     @property
     def _reorders_values(self) -> bool:
@@ -99,7 +104,9 @@ class Transfer:
 
     @property
     def is_searched(self) -> bool:
-        """Whether `best` searches for its scales. Large blocks get the default rule's."""
+        """Whether `best` searches for its scales. Large blocks get the default rule's, unless it is weighted."""
+        if self.calibrated or (self.importance is not None and not self.has_oversized_blocks):
+            return True
         _, rows, columns = self.output.pieces[0].grid
         return self.rule == "best" and self.scheme is not None and can_search(self.scheme, (rows, columns))
 
@@ -112,7 +119,7 @@ class Transfer:
     def run(self, window: Window, values: Array, writer: Writer, maxima: dict[MaximumKey, float]) -> Difference:
         """Convert and write one window of the output, given its `values` in the source. Returns its error."""
         piece, local = self.output.locate(window)
-        if self.action == "copy":
+        if self.action in ("copy", "measure"):
             piece.write_data(writer, local, values)
             return Difference()
         if self.action == "invert":
@@ -142,11 +149,16 @@ class Transfer:
         multiplier = None
         if scheme.two_level:
             largest = max(maxima.get((tensor.name, window.matrix), 0.0) for tensor in self.fused)
-            multiplier, stored_tensor_scale = _tensor_scale(largest, scheme, piece.divides)
-        if self.has_oversized_blocks:
+            multiplier, stored_tensor_scale = tensor_scales(largest, scheme, piece.divides)
+        if self.calibrated:
+            arrays = self.calibrated.read_parts(window)
+        elif self.has_oversized_blocks:
             arrays = self._quantized_within_block(values, maxima[self.block_key(window)], multiplier)
         else:
-            arrays = arrays_of(quantize(values.view(Tagged), scheme, rule=self.rule, tensor_scale=multiplier))
+            columns = slice(window.columns.start, window.columns.stop)
+            importance = None if self.importance is None else self.importance[window.matrix, columns].view(Tagged)
+            q = quantize(values.view(Tagged), scheme, rule=self.rule, tensor_scale=multiplier, importance=importance)
+            arrays = arrays_of(q)
         if scheme.two_level:
             arrays["tensor_scale"] = np.asarray(stored_tensor_scale)
         return _as_stored(arrays, scheme, piece.scheme)
@@ -217,7 +229,7 @@ def _cast(values: Array, piece: Storage) -> tuple[Array, Array]:
     return codes, decode(codes, piece.format, packing="lsb", count=values.shape[1])
 
 
-def _tensor_scale(largest: float, scheme: Scheme, divides: bool) -> tuple[float, np.float32]:
+def tensor_scales(largest: float, scheme: Scheme, divides: bool) -> tuple[float, np.float32]:
     """The multiplier with which to quantize, and the number to store."""
     if not (divides and largest):
         multiplier = tensor_scale_for(largest, scheme)

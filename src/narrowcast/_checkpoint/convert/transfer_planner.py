@@ -13,11 +13,12 @@ from narrowcast._checkpoint.convert.recipes import Recipe
 from narrowcast._checkpoint.convert.request import KEEP
 from narrowcast._checkpoint.convert.tensor_selection import Cause, Selection, resolved_encoding
 from narrowcast._checkpoint.convert.transfer import Transfer
-from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY, Activations, dynamic_activations
+from narrowcast._checkpoint.layouts.activations import STATIC_NVFP4, WEIGHT_ONLY, Activations, dynamic_activations
 from narrowcast._checkpoint.layouts.base import UnfitError, WritableLayout
 from narrowcast._checkpoint.models.model import Role, module_of
 from narrowcast._checkpoint.runtimes.table import RUNTIMES
 from narrowcast._checkpoint.runtimes.verdicts import needs_stacks
+from narrowcast._checkpoint.tensors.scheme_names import family_of
 from narrowcast._checkpoint.tensors.shared_schemes import scheme_with
 from narrowcast._checkpoint.tensors.storage import unscaled_storage
 from narrowcast._checkpoint.tensors.tensor import Tensor, whole
@@ -77,7 +78,9 @@ class TransferPlanner:
         rule = self._recipe.request.rule_for(encoding)
         if rule == "best":
             scheme = self._layout.searched(scheme)
-        return PlannedTransfer(Transfer("quantize", tensor, stored, scheme, rule), encoding, activations)
+        codes = self._recipe.request.findings.codes.get(tensor.name)
+        transfer = Transfer("quantize", tensor, stored, scheme, rule, calibrated=codes)
+        return PlannedTransfer(transfer, encoding, activations)
 
     def _check_stack(self, tensor: Tensor, layout: WritableLayout) -> None:
         """By default, stacked experts are not quantized if any runtime would miss them once they are cut up."""
@@ -110,6 +113,10 @@ class TransferPlanner:
         # An embedding's inputs are indices.
         if policy == "none" or self._model.role(tensor) == Role.EMBEDDING:
             return WEIGHT_ONLY
+        request = self._recipe.request
+        is_measured = request.calibration and request.runtime and request.runtime.is_engine and not keeps_codes
+        if is_measured and family_of(scheme) == "nvfp4":
+            return STATIC_NVFP4
         inherited = self._inherited_activations(tensor) if keeps_codes else WEIGHT_ONLY
         is_unset_8_bit = inherited == WEIGHT_ONLY and scheme.element.bits == 8
         if policy == "dynamic" or (policy == "source or 8-bit" and is_unset_8_bit):

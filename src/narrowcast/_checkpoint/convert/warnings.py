@@ -35,7 +35,7 @@ def plan_warnings(job: Job) -> Iterator[str]:
     for plan in job.plans:
         yield from _dropped_settings(plan)
         yield from _model_warnings(plan)
-    if job.request.rule == "best":
+    if job.request.rule == "best" and not job.request.calibration:
         transfers = (transfer for plan in job.plans for transfer in plan.transfers if transfer.action == "quantize")
         if names := [transfer.source.name for transfer in transfers if not transfer.is_searched]:
             yield (
@@ -44,6 +44,16 @@ def plan_warnings(job: Job) -> Iterator[str]:
             )
     if isinstance(job.source, Pipeline):
         yield from job.source.notes
+
+
+def calibration_warnings(job: Job) -> Iterator[str]:
+    calibration, findings = job.request.calibration, job.request.findings
+    if calibration and calibration.bits and not findings.summary:
+        yield "only calibration can tell which layers --bits raises, so this plan shows none raised"
+    if calibration and (asked := calibration.tokens) and (found := findings.summary.get("tokens", asked)) < asked:
+        yield f"the text has only {found} of the {asked} tokens that were asked for"
+    for reason in dict.fromkeys(findings.fallbacks.values()):
+        yield f"{_first_and_count([name for name, each in findings.fallbacks.items() if each == reason])}: {reason}"
 
 
 def _axis_warnings(plan: FilePlan) -> Iterator[str]:

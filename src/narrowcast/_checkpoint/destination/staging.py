@@ -27,32 +27,36 @@ class Staging:
         self._swap = Swap(destination, self.folder)
         self.shards = self.folder / "shards"
         """Finished shards and their receipts, under their fingerprints."""
+        self.calibration = self.folder / "calibration"
+        """What calibration has finished."""
         self.output = self._swap.new
 
     @contextmanager
-    def opened(self, output_paths: dict[Path, Path]) -> Iterator[None]:
-        """Hold the folder for this run. After a failure it stays only if it has shards for a rerun.
-
-        `output_paths` has this run's files in `shards`, and where each will go in `output`.
-        """
+    def held(self) -> Iterator[None]:
+        """Hold the folder for this run. After a failure it stays only if it has something for a rerun."""
         _make_folder(self.folder.parent)
         with locked(self.folder, self.destination):
             self._swap.undo()
             # Another run may have finished since DST was last looked at.
             replaced = replaced_files(self.destination, self._written, self._overwrite)
             restrict_like(self.folder, [self.destination, *(self.destination / name for name in replaced)])
-            self.shards.mkdir(exist_ok=True)
-            try:
-                self._tidy(output_paths)
-                yield
-            except BaseException:
-                self._swap.undo()
-                self._tidy(output_paths)
-                if not any(shard.exists() for shard in output_paths):
-                    shutil.rmtree(self.shards, ignore_errors=True)
-                raise
-            for path in (self._swap.old, self.output, self.shards):
+            yield
+            for path in (self._swap.old, self.output, self.shards, self.calibration):
                 shutil.rmtree(path, ignore_errors=True)
+
+    @contextmanager
+    def writing(self, output_paths: dict[Path, Path]) -> Iterator[None]:
+        """Within `held`. `output_paths` has this run's files in `shards`, and where each will go in `output`."""
+        self.shards.mkdir(exist_ok=True)
+        try:
+            self._tidy(output_paths)
+            yield
+        except BaseException:
+            self._swap.undo()
+            self._tidy(output_paths)
+            if not any(shard.exists() for shard in output_paths):
+                shutil.rmtree(self.shards, ignore_errors=True)
+            raise
 
     def _tidy(self, output_paths: dict[Path, Path]) -> None:
         """Delete what an interrupted run left, but for the shards that this run can use."""

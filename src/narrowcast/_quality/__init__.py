@@ -1,0 +1,1 @@
+"""Measuring and keeping what a language model predicts: `evaluate`, and calibration. It needs torch."""

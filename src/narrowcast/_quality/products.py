@@ -1,0 +1,72 @@
+"""Watching a model multiply by its weights.
+
+Hooks on modules would miss stacked experts, which are no modules. So this watches torch's own functions, and knows a
+weight by its address.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from narrowcast._modules.matrices import Tensor
+from narrowcast._quality.runner import Runner, matrix_addresses
+
+_INPUT_POSITIONS = {
+    **dict.fromkeys([torch.nn.functional.linear, torch.matmul, torch.mm, torch.bmm], 0),
+    **dict.fromkeys([torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.mm, torch.Tensor.bmm], 0),
+    torch.addmm: 1,
+}
+"""The weight is the next argument."""
+
+
+class Site(NamedTuple):
+    """One matrix of a model, and the way in which it is used."""
+
+    weight: str
+    matrix: int
+    """Its place in a stack."""
+    is_transposed: bool
+    """Whether it is stored as (inputs, outputs)."""
+
+    def of(self, values: Tensor) -> Tensor:
+        """The matrix as (outputs, inputs), from the values of the whole weight."""
+        matrix = values[self.matrix] if values.ndim == 3 else values
+        return matrix.T if self.is_transposed else matrix
+
+
+class Product(NamedTuple):
+    site: Site
+    inputs: Tensor
+    outputs: Tensor
+    place: int | None
+    """Where the outputs of a whole stack have this site's."""
+
+
+class Watcher(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, runner: Runner, on_product: Callable[[Product], None]) -> None:
+        super().__init__()
+        self._present, self._on_product = runner.present, on_product
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **(options or {}))
+        position = _INPUT_POSITIONS.get(function)
+        if position is not None and len(arguments) > position + 1:
+            inputs, weight = arguments[position : position + 2]
+            self._report(inputs, weight, result, is_linear=function is torch.nn.functional.linear)
+        return result
+
+    def _report(self, inputs: Tensor, weight: Tensor, outputs: Tensor, is_linear: bool) -> None:
+        if weight.ndim < 2 or weight.data_ptr() not in self._present:
+            return
+        name, values = self._present[weight.data_ptr()]
+        if weight.shape[-2:].numel() != values.shape[-2:].numel():
+            return
+        is_transposed = (weight if is_linear else weight.mT).stride(-1) != 1
+        if weight.ndim == 2:
+            index = matrix_addresses(values).index(weight.data_ptr())
+            self._on_product(Product(Site(name, index, is_transposed), inputs, outputs, None))
+        elif weight.numel() == values.numel() and inputs.shape[:-2] == weight.shape[:-2]:
+            for index, own in enumerate(inputs):
+                self._on_product(Product(Site(name, index, is_transposed), own, outputs, index))

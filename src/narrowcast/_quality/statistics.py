@@ -1,0 +1,85 @@
+"""What calibration learns of a layer's inputs x, and how far it trusts that."""
+
+from functools import cached_property
+
+import torch
+
+from narrowcast._modules.matrices import Tensor
+from narrowcast._quality.rounding import Factors, factored
+
+_HELD_ROWS = 1024
+"""An expert gets a few rows from each batch. They wait, since a product of few rows is slow."""
+_LEAST_TOKENS = 32
+
+_SHRINKAGE = 0.15
+"""This share of each diagonal entry is added to it, and more where tokens are few. It weakens the correlations, which
+hold less well on other text. The usual damping, a share of the mean diagonal, lets a few huge inputs drown the rest."""
+_FLOOR = 0.005
+"""This share of the median diagonal entry is added too, so that a faint column does not take up huge errors."""
+_RETRIES = (1, 4, 16)
+
+UNSEEN = "it saw too few tokens to be calibrated, and has ordinary codes"
+_NOT_FINITE = "its inputs were not finite, so it has ordinary codes"
+_UNUSABLE = "its statistics were singular, so it has ordinary codes"
+_DAMPED = "its statistics were singular, as when it sees fewer tokens than it has columns, so they were damped more"
+_DEAD_COLUMNS = "some of its columns never saw an input, and were rounded to nearest"
+
+
+class Statistics:
+    """The sum of x' x. Weights that read one input share it."""
+
+    def __init__(self) -> None:
+        self._held: list[Tensor] = []
+        self._moments: Tensor = None
+        self._largest: Tensor = None
+        self._tokens: Tensor = 0
+
+    def add(self, inputs: Tensor) -> None:
+        # A copy, since the model may go on to change its own in place.
+        self._held.append(inputs.reshape(-1, inputs.shape[-1]).clone())
+        if sum(map(len, self._held)) >= max(_HELD_ROWS, inputs.shape[-1] // 2):
+            self._moments = self._summed()
+            self._held = []
+
+    def _summed(self) -> Tensor:
+        if not self._held:
+            return self._moments
+        inputs = self._held[0] if len(self._held) == 1 else torch.cat(self._held)
+        largest = inputs.abs().amax(1)
+        # Some models give every token to every expert, as zeros.
+        self._tokens = self._tokens + largest.count_nonzero()
+        self._largest = largest.max() if self._largest is None else largest.max().maximum(self._largest)
+        # The sums would overflow float16.
+        inputs = inputs.float() if inputs.dtype == torch.float16 else inputs
+        products = inputs.T @ inputs
+        return products.float() if self._moments is None else self._moments.add_(products)
+
+    @cached_property
+    def settled(self) -> tuple[Factors | None, str | None]:
+        """The factors, unless the statistics are of no use; and what to report. No input may be added after this."""
+        moments = self._summed()
+        self._held, self._moments = [], None
+        tokens = int(self._tokens)
+        if tokens < _LEAST_TOKENS:
+            return None, UNSEEN
+        if not moments.isfinite().all():
+            return None, _NOT_FINITE
+        diagonal = moments.diagonal().clone()
+        is_dead = diagonal == 0
+        if is_dead.all():
+            return None, UNSEEN
+        median = diagonal[~is_dead].median()
+        # A dead column counts as an ordinary one that has nothing to do with the others.
+        diagonal = diagonal.where(~is_dead, median)
+        for factor in _RETRIES:
+            shrinkage = factor * (_SHRINKAGE + len(moments) / tokens)
+            moments.diagonal().copy_(diagonal * (1 + shrinkage) + _FLOOR * median)
+            if factors := factored(moments):
+                is_damped = factor > 1 or tokens < len(moments)
+                return factors, _DAMPED if is_damped else _DEAD_COLUMNS if is_dead.any() else None
+        return None, _UNUSABLE
+
+    @property
+    def largest(self) -> float | None:
+        """The largest magnitude of any input, if it is finite and not zero. It is known once they are `settled`."""
+        return float(self._largest) if self._largest is not None and 0 < self._largest < torch.inf else None

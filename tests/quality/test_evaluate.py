@@ -1,0 +1,140 @@
+"""`evaluate`, beside transformers' own forward pass."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import narrowcast as nc
+from narrowcast._cli import main
+from narrowcast._quality import comparing
+from tests.quality import models
+
+
+def command(capsys, *arguments):
+    with pytest.raises(SystemExit) as stopped:
+        main(list(map(str, arguments)))
+    return stopped.value.code, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("name", "to", "options"),
+    [("small", "nvfp4", {}), ("gpt2", "q4_0", {}), ("mixtral", "int4_group", {"layout": "gptq"})],
+)
+def test_its_figures(saved, text, converted, name, to, options):
+    source, length = saved(name), 512 if name == "mixtral" else 64
+    output = converted(source, to, **options)
+    runs = models.runs_of(source, text, 1024 // length, length)
+    a, b = (models.log_probabilities(models.loaded(each), runs) for each in (source, converted(output, "f32")))
+    result = nc.evaluate(source, output, text=text, tokens=1024)
+    assert list(result) == ["kl", "kl_error", "top1_agreement", "perplexity_a", "perplexity_b", "tokens"]
+    assert result["tokens"] == 1024
+    assert result["kl"] == pytest.approx(models.kl(a, b), rel=2e-3)
+    assert result["top1_agreement"] == pytest.approx(float((a.argmax(-1) == b.argmax(-1)).double().mean()), abs=0.003)
+    for key, logs in (("perplexity_a", a), ("perplexity_b", b)):
+        assert result[key] == pytest.approx(float((-logs.gather(2, runs[:, 1:, None]).mean()).exp()), rel=1e-3)
+    stretches = (a.exp() * (a - b)).sum(-1).reshape(32, -1).mean(1)
+    assert result["kl_error"] == pytest.approx(float(stretches.std() / 32**0.5), rel=0.02)
+
+
+def test_a_model_beside_itself_on_its_own_text(saved):
+    result = nc.evaluate(saved("small"), saved("small"), tokens=100)
+    assert (result["kl"], result["top1_agreement"], result["tokens"]) == (0, 1, 100)
+    assert result == nc.evaluate(saved("small"), saved("small"), tokens=100)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_moe"])
+def test_gguf_on_either_side(saved, text, tmp_path, converted, name):
+    source, wide, narrow = saved(name), tmp_path / "wide.gguf", tmp_path / "narrow.gguf"
+    nc.convert(source, wide, to="f32")
+    nc.convert(source, narrow, to="q4_0")
+    expected = nc.evaluate(source, converted(narrow, "f32"), text=text, tokens=128)["kl"]
+    assert expected > 1e-3
+    for reference in (source, wide):
+        assert nc.evaluate(reference, narrow, text=text, tokens=128)["kl"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_lone_file_takes_the_other_models_config(saved, text, tmp_path, converted):
+    source, lone = saved("small"), tmp_path / "lone.safetensors"
+    nc.convert(source / "model.safetensors", lone, to="mxfp4")
+    folder = converted(source, "mxfp4")
+    assert nc.evaluate(source, lone, text=text, tokens=128) == nc.evaluate(source, folder, text=text, tokens=128)
+    assert nc.evaluate(lone, source, text=text, tokens=128) == nc.evaluate(folder, source, text=text, tokens=128)
+
+
+def test_each_layers_cost_is_near_the_kl_of_changing_it_alone(saved, text, converted, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    source, plot = saved("small"), tmp_path / "costs.png"
+    output = converted(source, "mxfp6_e2m3")
+    status, printed, progress = command(
+        capsys, "evaluate", source, output, "--text", text, "--tokens", 2048, "--json", "--plot", plot
+    )
+    assert status == 0 and plot.read_bytes().startswith(b"\x89PNG")
+    assert "Comparing predictions: 2048 of 2048" in progress
+    costs, model = json.loads(printed)["layers"], models.loaded(source)
+    changed, runs = models.loaded(converted(output, "f32")).state_dict(), models.runs_of(source, text, 32, 64)
+    reference = models.log_probabilities(model, runs)
+    assert len(costs) == 21
+    for name, cost in costs.items():
+        alone = torch.func.functional_call(model, {name: changed[name]}, runs[:, :-1]).logits.double().log_softmax(-1)
+        # The estimate leaves out what tokens have in common, which counts most for keys and values.
+        slack = 3 if name.endswith(("k_proj.weight", "v_proj.weight")) else 1.6
+        assert 1 / slack < cost / models.kl(reference, alone) < slack, name
+
+
+def test_its_text_is_not_that_of_calibration(saved, converted, monkeypatch):
+    from narrowcast._quality import calibration, sampling
+
+    texts = []
+
+    def recording(*arguments):
+        texts.append(torch.stack(sampling.sampled_runs(*arguments)))
+        return list(texts[-1])
+
+    for module in (calibration, comparing):
+        monkeypatch.setattr(module, "sampled_runs", recording)
+    nc.evaluate(saved("small"), converted(saved("small"), "nvfp4", calibrate=True, tokens=256), tokens=256)
+    assert (texts[0] == texts[1]).double().mean() < 0.2
+
+
+@pytest.mark.parametrize("name", ["small", "gpt2", "bloom", "gemma3"])
+def test_sampled_text_is_as_surprising_as_the_model_expects(saved, name):
+    from narrowcast._checkpoint.sources.opening import open_model
+    from narrowcast._quality.language_model import LanguageModel
+    from narrowcast._quality.runner import Runner, chosen_device
+    from narrowcast._quality.sampling import sampled_runs
+
+    model = LanguageModel(open_model(saved(name)))
+    with Runner(model.load(), chosen_device(), torch.float32) as runner:
+        runs = torch.stack(sampled_runs(model, runner, 1024, 0))
+    logs = models.log_probabilities(models.loaded(saved(name)), runs)[:, 1:]
+    excess = (logs.exp() * logs).sum(-1) - logs.gather(2, runs[:, 2:, None])[..., 0]
+    assert abs(excess.mean()) < 4 * excess.std() / excess.numel() ** 0.5
+    # Tokens that were drawn with no regard to the model would be found out.
+    assert ((logs.exp() * logs).sum(-1) - logs.mean(-1)).mean() > 8 * excess.std() / excess.numel() ** 0.5
+
+
+def test_the_command_prints_a_summary_and_warns_of_a_short_text(saved, text, converted, capsys):
+    output = converted(saved("small"), "nvfp4")
+    status, printed, errors = command(capsys, "evaluate", saved("small"), output, "--text", text, "--tokens", 10**6)
+    assert status == 0 and "KL divergence:" in printed and "of the 1000000 tokens that were asked for" in errors
+
+
+def test_refusals(saved, text, tmp_path):
+    source = saved("small")
+    wider = models.save("small", tmp_path / "wider", lambda model: model.resize_token_embeddings(2000))
+    with pytest.raises(nc.CheckpointError, match="must share one"):
+        nc.evaluate(source, wider)
+    broken = models.save("small", tmp_path / "broken", lambda model: model.model.norm.weight.fill_(torch.nan))
+    with pytest.raises(nc.CheckpointError, match="broken predicts NaN"):
+        nc.evaluate(source, broken, text=text, tokens=64)
+    with pytest.raises(nc.CheckpointError, match="cannot write text"):
+        nc.evaluate(broken, source, tokens=64)
+    bare = shutil.copytree(source, tmp_path / "bare", ignore=shutil.ignore_patterns("token*", "vocab*"))
+    with pytest.raises(nc.CheckpointError, match="has no tokenizer"):
+        nc.evaluate(bare, bare, text=text)
+    assert nc.evaluate(bare, bare, tokens=64)["kl"] == 0
+    (tmp_path / "latin.txt").write_bytes(b"caf\xe9 " * 500)
+    with pytest.raises(ValueError, match="must be UTF-8"):
+        nc.evaluate(source, source, text=tmp_path / "latin.txt")
