@@ -76,11 +76,12 @@ def test_each_layers_cost_is_near_the_kl_of_changing_it_alone(saved, text, conve
     changed, runs = models.loaded(converted(output, "f32")).state_dict(), models.runs_of(source, text, 32, 64)
     reference = models.log_probabilities(model, runs)
     assert len(costs) == 21
+    ratios = []
     for name, cost in costs.items():
         alone = torch.func.functional_call(model, {name: changed[name]}, runs[:, :-1]).logits.double().log_softmax(-1)
-        # The estimate leaves out what tokens have in common, which counts most for keys and values.
-        slack = 3 if name.endswith(("k_proj.weight", "v_proj.weight")) else 1.6
-        assert 1 / slack < cost / models.kl(reference, alone) < slack, name
+        ratios.append(cost / models.kl(reference, alone))
+    # From 32 runs, each estimate has a standard error of a quarter.
+    assert min(ratios) > 0.4 and max(ratios) < 2 and 0.85 < sum(ratios) / len(ratios) < 1.15
 
 
 def test_its_text_is_not_that_of_calibration(saved, converted, monkeypatch):

@@ -68,8 +68,9 @@ def test_it_needs_no_torch_and_names_what_it_lacks(saved, tmp_path):
     assert result.returncode == 0 and "some.dat has no entry for" in result.stderr and "and 18 more" in result.stderr
     nc.convert(saved("small"), tmp_path / "plain", to="fp8_channel")
     weighted, plain = (files.read(tmp_path / each) for each in ("output", "plain"))
+    # Under equal importance, as for the zeros of k_proj, no other scale beats that of the largest magnitude here.
     changed = {name.rpartition(".")[0] for name in plain if plain[name].tobytes() != weighted[name].tobytes()}
-    assert changed == {"model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.k_proj"}
+    assert changed == {"model.layers.0.self_attn.q_proj"}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """What a change to one weight would cost in KL, estimated for every weight in one backward pass.
 
 Let g be the gradient, at a layer's output, of the log-probability of tokens that are drawn from the model's own
-predictions. If that output moves by d, then KL grows by the mean of (g . d)^2 / 2, to second order. This adds that up
-token by token, and so leaves out how the changes at different tokens work together.
+predictions. If that output moves by d throughout a run, then KL grows by the mean of (g . d)^2 / 2, to second order.
+Each run gives one sample of that.
 """
 
 from collections import defaultdict
@@ -42,17 +42,19 @@ def estimated_costs(runner: Runner, runs: Sequence[Tensor], changes_at: Changes)
     # Adding this to the embeddings makes torch keep the graph, though no weight needs a gradient.
     anchor = torch.zeros((), dtype=runner.dtype, device=runner.device, requires_grad=True)
 
-    def on_gradient(site: Site, inputs: Tensor, place: int | None, gradient: Tensor) -> None:
+    def on_gradient(site: Site, inputs: Tensor, place: int | None, run_length: int, gradient: Tensor) -> None:
         gradient = (gradient if place is None else gradient[place]).reshape(len(inputs), -1)
         for label, first_row, difference in changes_at(site):
             moved = inputs @ difference.to(inputs).T
             along = (moved.float() * gradient[:, first_row : first_row + len(difference)]).sum(1)
-            totals[label] += along.square().sum()
+            totals[label] += along.view(-1, run_length).sum(1).square().sum()
 
-    def on_product(product: Product) -> None:
+    def on_product(batch: Tensor, product: Product) -> None:
         if product.outputs.requires_grad and product.inputs.numel():
             inputs = product.inputs.detach().reshape(-1, product.inputs.shape[-1])
-            product.outputs.register_hook(partial(on_gradient, product.site, inputs, product.place))
+            # An expert gets a few scattered tokens, and nothing tells their runs. Each then counts as a sample.
+            run_length = batch.shape[1] if len(inputs) == batch.numel() else 1
+            product.outputs.register_hook(partial(on_gradient, product.site, inputs, product.place, run_length))
 
     tokens, generator = count_tokens(runs), torch.Generator().manual_seed(_SEED)
     stage = Stage("Measuring each layer's cost", tokens)
@@ -66,7 +68,7 @@ def estimated_costs(runner: Runner, runs: Sequence[Tensor], changes_at: Changes)
         if runner.device.type == "cuda" and not runner.is_resident:
             stack.enter_context(torch.autograd.graph.save_on_cpu())
         for batch in batches(runs, _BATCH_TOKENS):
-            with Watcher(runner, on_product):
+            with Watcher(runner, partial(on_product, batch[:, :-1])):
                 logits = runner.logits(batch[:, :-1]).flatten(0, 1)
             drawn = draw(logits.detach(), torch.rand(len(logits), generator=generator))
             torch.nn.functional.cross_entropy(logits.float(), drawn, reduction="sum").backward()
