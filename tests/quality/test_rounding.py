@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import narrowcast as nc
 from narrowcast._quality import rounding
 from tests import oracle
-from tests.api.harness import BACKENDS, covering, record
+from tests.api.harness import BACKENDS, covering, only, record
 from tests.oracle.blocks import _terms
 
 SCHEMES = (*oracle.SCHEMES, *oracle.FITTED, oracle.Scheme("int4", (1, 24), "bfloat16"))
@@ -49,9 +49,11 @@ def gptq(weight, moments, nearest):
     return result, upper.diagonal()[np.argsort(order)] ** -2
 
 
-def rounded(weight, moments, scheme, device="cpu"):
+def rounded(weight, moments, scheme, device="cpu", dtype=torch.float32):
     factors = rounding.factored(torch.tensor(moments, dtype=torch.float32, device=device))
-    return rounding.rounded(torch.tensor(weight, device=device), nc.get_scheme(record(scheme)), factors), factors
+    return rounding.rounded(
+        torch.tensor(weight, device=device), nc.get_scheme(record(scheme)), factors, dtype, None
+    ), factors
 
 
 def loss(weight, values, moments):
@@ -77,6 +79,14 @@ def test_it_is_gptq(backend, scheme, shape):
     assert np.isclose(values, expected, rtol=1e-5, atol=1e-7).all(axis=1).mean() > 0.85
     assert loss(weight, values, moments).sum() == pytest.approx(loss(weight, expected, moments).sum(), rel=0.02)
     assert loss(weight, values, moments).sum() < 0.7 * loss(weight, oracle.dequantize(searched), moments).sum()
+
+
+@only("cpu-torch", "cuda")
+def test_bfloat16_between_panels_loses_nothing(backend):
+    weight, moments = problem(133, 328)
+    results = (rounded(weight, moments, "nvfp4", backend.device, dtype)[0] for dtype in (torch.float32, torch.bfloat16))
+    exact, quick = (loss(weight, backend.get(nc.dequantize(q)), moments).sum() for q in results)
+    assert quick == pytest.approx(exact, rel=0.02)
 
 
 @settings(max_examples=20)

@@ -21,7 +21,7 @@ from narrowcast._progress import Stage
 from narrowcast._quality.matching import Match, read_rows
 from narrowcast._quality.products import Product, Site, Watcher
 from narrowcast._quality.rounding import Factors, rounded
-from narrowcast._quality.runner import Runner
+from narrowcast._quality.runner import Runner, quick_dtype
 from narrowcast._quality.statistics import UNSEEN, Statistics
 from narrowcast._quality.texts import batches
 from narrowcast._quality.workspace import Workspace, digest, key_of
@@ -148,7 +148,7 @@ class Layerwise:
             finite_maximum(transfer.source, weight.numpy())
             weight, multiplier = weight.to(self._runner.device), _multiplier(transfer, index, maxima)
             if each:
-                yield rounded(weight, scheme, each, multiplier)
+                yield rounded(weight, scheme, each, quick_dtype(torch.bfloat16, weight.device), multiplier)
             else:
                 yield quantize(weight, scheme, rule=default_rule(scheme), tensor_scale=multiplier)
 

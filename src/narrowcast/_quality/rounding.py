@@ -51,37 +51,41 @@ def factored(moments: Tensor) -> Factors | None:
     return Factors(order.int(), importance, feedback, coupling)
 
 
-def rounded(weight: Tensor, scheme: Scheme, factors: Factors, tensor_scale: float | None = None) -> Quantized:
-    """`weight` is a float32 matrix of outputs by inputs."""
+def rounded(weight: Tensor, scheme: Scheme, factors: Factors, dtype: Any, tensor_scale: float | None) -> Quantized:
+    """`weight` is a float32 matrix of outputs by inputs. Errors pass from panel to panel in `dtype`."""
     searched = quantize(weight, scheme, importance=factors.importance, tensor_scale=tensor_scale)
-    rounding = _Rounding(weight, searched, factors)
+    rounding = _Rounding(weight, searched, factors, dtype)
     rounding.sweep(factors.feedback, is_first=True)
     for _ in range(_SWEEPS):
         rounding.sweep(factors.coupling, is_first=False)
-    data = pack(rounding.codes.T.contiguous(), scheme.element.bits)
+    data = pack(rounding.codes.T, scheme.element.bits)
     return unchecked_quantized(scheme, searched.shape, arrays_of(searched) | {"data": data})
 
 
 class _Rounding:
     """The kernel rounds one panel at a time. What passes between panels is a matrix product."""
 
-    def __init__(self, weight: Tensor, scales: Quantized, factors: Factors) -> None:
+    def __init__(self, weight: Tensor, scales: Quantized, factors: Factors, dtype: Any) -> None:
         weights = weight.T.contiguous()
         self.codes, self._errors = torch.empty_like(weights, dtype=torch.uint8), torch.empty_like(weights)
+        self._passed = torch.empty_like(weights, dtype=dtype)
         self._launch = plan_panel(adopt(weights)[0], scales.scheme, len(weight))
         self._operands: dict[str, Any] = {"order": factors.order, "weights": weights, "length": len(weights)}
         self._operands |= {"codes": self.codes, "errors": self._errors, **_parts_by_block(scales)}
 
     def sweep(self, feedback: Tensor, is_first: bool) -> None:
-        errors = self._errors
-        for first in range(0, len(errors), _PANEL_COLUMNS):
-            shares = feedback[first : first + _PANEL_COLUMNS]
-            pending = shares[:, :first] @ errors[:first]
-            if not is_first:
-                # The later columns still have the errors of the sweep before.
-                pending.addmm_(shares[:, first:].triu(), errors[first:])
-            panel = {"feedback": feedback, "pending": pending, "first": first, "count": len(shares)}
-            self._launch(self._operands | panel)
+        for first in range(0, len(feedback), _PANEL_COLUMNS):
+            panel = slice(first, first + _PANEL_COLUMNS)
+            # In a later sweep, the columns that are yet to come have the errors of the sweep before.
+            known = slice(first if is_first else None)
+            shares = feedback[panel, known].to(self._passed.dtype, copy=True)
+            # The kernel sees to the earlier columns of its own panel.
+            shares[:, panel].triu_()
+            pending = (shares @ self._passed[known]).float()
+            self._launch(
+                self._operands | {"feedback": feedback, "pending": pending, "first": first, "count": len(shares)}
+            )
+            self._passed[panel] = self._errors[panel]
 
 
 def _parts_by_block(q: Quantized) -> dict[str, Tensor]:

@@ -62,7 +62,8 @@ class Statistics:
         tokens = int(self._tokens)
         if tokens < _LEAST_TOKENS:
             return None, UNSEEN
-        if not moments.isfinite().all():
+        # No entry is larger than the diagonal's.
+        if not moments.diagonal().isfinite().all():
             return None, _NOT_FINITE
         diagonal = moments.diagonal().clone()
         is_dead = diagonal == 0
