@@ -29,7 +29,6 @@ from narrowcast._spec.schemes import rules_for
 
 OPTIONS = {"nvfp4": {"to": "nvfp4"}, "mxfp4": {"to": "mxfp4"}, "int4": {"to": "int4_group", "block": (1, 64)}}
 CALIBRATION_TOKENS, JUDGED_TOKENS = 32768, 30208
-_RAISED_TO = "fp8_channel"
 _FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
@@ -55,9 +54,11 @@ class Bench:
         seconds, output = self._timed(
             ours.command(self.folder, "convert", self.model, self.folder / row, "--to", to, *words)
         )
-        found = json.loads(output)["calibration"]
+        report = json.loads(output)
+        found = report["calibration"]
+        raised = {name: report["tensors"][name]["to"].split()[0] for name in found["raised"]}
         times = {"seconds": seconds, **{f"{step} seconds": each for step, each in found["seconds"].items()}}
-        self.results.record(row, made=True, bits=found["bits"], raised=found["raised"], **(times if is_timed else {}))
+        self.results.record(row, made=True, bits=found["bits"], raised=raised, **(times if is_timed else {}))
 
     def make(self, scheme):
         options, row = OPTIONS[scheme], f"{scheme}, default rule"
@@ -76,13 +77,17 @@ class Bench:
             self.results.record(row, made=True, seconds=seconds, **json.loads(output.splitlines()[-1]))
 
     def make_mixes(self):
-        """The other two raise as many weights as `--bits` did, and have the same calibrated NVFP4 for the rest."""
+        """The other two raise as many weights to each scheme as `--bits` did, and are calibrated just as it is."""
         self._calibrate(targets.BITS, "nvfp4", "--bits", 5)
         if all(self._is_made(row) for row in targets.OTHER_RAISES):
             return
-        self._calibrate(_RAISED_TO, _RAISED_TO, "--calibrate")
-        wide, narrow = (self._decoded(row) for row in (_RAISED_TO, "nvfp4, calibrated"))
-        high, weights = (nc.load_file(each / "model.safetensors") for each in (wide, narrow))
+        mix = self.results.rows[targets.BITS]["raised"]
+        schemes = sorted(set(mix.values()), key=lambda scheme: -nc.get_scheme(scheme).element.bits)
+        for scheme in schemes:
+            self._calibrate(scheme, scheme, "--calibrate")
+        narrow = self._decoded("nvfp4, calibrated")
+        weights = nc.load_file(narrow / "model.safetensors")
+        wider = {scheme: nc.load_file(self._decoded(scheme) / "model.safetensors") for scheme in schemes}
         errors = nc.compare(self.model, self.folder / "nvfp4, default rule")["tensors"]
         layers = defaultdict(list)
         for name in sorted(name for name, error in errors.items() if error):
@@ -93,12 +98,15 @@ class Bench:
             random.Random(0).sample(list(layers.values()), len(layers)),
         )
         for row, order in zip(targets.OTHER_RAISES, orders, strict=True):
-            spare, raised = sum(weights[name].size for name in self.results.rows[targets.BITS]["raised"]), []
-            for names in order:
-                if (size := sum(weights[name].size for name in names)) <= spare:
-                    spare, raised = spare - size, raised + names
+            raised = {}
+            for scheme in schemes:
+                spare = sum(weights[name].size for name in mix if mix[name] == scheme)
+                for names in order:
+                    if names[0] not in raised and (size := sum(weights[name].size for name in names)) <= spare:
+                        spare, raised = spare - size, raised | dict.fromkeys(names, scheme)
             nc.convert(narrow, self.folder / row, to="bf16", overwrite=True)
-            nc.save_file(weights | {name: high[name] for name in raised}, self.folder / row / "model.safetensors")
+            changed = {name: wider[scheme][name] for name, scheme in raised.items()}
+            nc.save_file(weights | changed, self.folder / row / "model.safetensors")
             self.results.record(row, made=True, raised=raised)
 
     def _decoded(self, row):
@@ -107,7 +115,7 @@ class Bench:
 
     def judge(self):
         """All at once, so that the reference runs only once."""
-        rows = [row for row in self.results.rows if row != _RAISED_TO and not self.results.has(row, "prose")]
+        rows = [row for row in self.results.rows if row not in nc.SCHEMES and not self.results.has(row, "prose")]
         if not rows:
             return
         source, device = LanguageModel(open_model(self.model)), chosen_device()

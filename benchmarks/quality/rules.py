@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality.rules --prose FILE --json FILE
 
-Each linear layer of each block is quantized alone, as `nc.quantize` does it. Half of the tokens are prose, and half code.
+Each linear layer of each block is quantized alone, as `nc.quantize` does it. The tokens are half prose, half code.
 """
 
 import argparse

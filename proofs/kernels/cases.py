@@ -89,6 +89,9 @@ def _blocks():
         yield f"quantize-{name}-best", _call(nc.quantize, "bfloat16", _MATRIX, name, rule="best")
         yield f"quantize-{name}-stochastic", _call(nc.quantize, "bfloat16", _MATRIX, name, rounding=_STOCHASTIC)
         yield f"quantize-{name}-float16", _call(nc.quantize, "float16", (7, 64), name)
+    for name in ("nvfp4", "int8_channel", "q4_k"):
+        importance = np.ones(_MATRIX[-1], np.float32)
+        yield f"quantize-{name}-importance", _call(nc.quantize, "bfloat16", _MATRIX, name, importance=importance)
     for rule in ("ceil", "even", "rceil"):
         yield f"quantize-mxfp8-{rule}", _call(nc.quantize, "float32", _MATRIX, "mxfp8", rule=rule)
     yield "quantize-nvfp4-given", _call(nc.quantize, "bfloat16", _MATRIX, "nvfp4", tensor_scale=0.5)

@@ -14,6 +14,23 @@ MODELS = {
     "gpt2": ("gpt2", {**_SIZES, "n_positions": 64}),
     "gpt_neox": ("gpt_neox", {**_SIZES, "intermediate_size": 128}),
     "bloom": ("bloom", _SIZES),
+    "mamba": ("mamba", {**_SIZES, "time_step_rank": 32, "state_size": 16, "expand": 1}),
+    "shared keys": (
+        "gemma4_text",
+        {
+            **_DENSE,
+            **{
+                "num_hidden_layers": 4,
+                "num_kv_shared_layers": 2,
+                "layer_types": ["sliding_attention", "full_attention"] * 2,
+            },
+            **{"global_head_dim": 64, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY_SIZE},
+        },
+    ),
+    "odd widths": (
+        "llama",
+        {**_DENSE, "hidden_size": 576, "num_hidden_layers": 1, "num_attention_heads": 9, "num_key_value_heads": 3},
+    ),
     "mixtral": ("mixtral", _EXPERTS),
     "gpt_oss": ("gpt_oss", _EXPERTS),
     "llama4": ("llama4_text", {**_EXPERTS, "intermediate_size_mlp": 128, "pad_token_id": 0}),
@@ -45,7 +62,7 @@ def loaded(folder):
 
 
 def runs_of(folder, text, count, length):
-    """The first runs of a text, for a tokenizer that adds no token of its own. Each shares its last token with the next."""
+    """The first runs of a text, for a tokenizer that adds no token of its own. They overlap by one token."""
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(folder)(text.read_text(encoding="utf-8")).input_ids)
     return ids[: count * length + 1].unfold(0, length + 1, length)
 

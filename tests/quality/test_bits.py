@@ -65,6 +65,16 @@ def test_the_runtime_loads_the_mix(saved, text, tmp_path, to, runtime):
     assert after < 0.75 * before
 
 
+@pytest.mark.parametrize("layout", [None, "modelopt"])
+def test_it_works_where_no_wider_scheme_surely_keeps_every_runtime(saved, text, converted, layout):
+    """SGLang has no kernel for weight-only FP8 at SmolLM2's widths, and no loader was traced for ModelOpt's mixes."""
+    output = converted(saved("odd widths"), "nvfp4", layout=layout, bits=5.5, text=text, tokens=1024)
+    report = converted.report
+    assert report["calibration"]["raised"] and report["runtimes"]["vllm"]["loads"] is not False
+    if not layout:
+        assert_loads_as_we_decode(output, converted)
+
+
 def test_experts_are_raised_together(saved, text, converted):
     converted(saved("mixtral"), "mxfp4", runtime="vllm", bits=7, text=text, tokens=1024)
     assert any("experts" in name for name in converted.report["calibration"]["raised"])

@@ -40,6 +40,8 @@ def contents(folder):
         ("gpt2", "mxfp4", {"layout": "narrowcast"}),
         ("gpt_neox", "int4_group", {}),
         ("bloom", "nf4", {}),
+        ("mamba", "mxfp4", {"layout": "narrowcast"}),
+        ("shared keys", "nvfp4", {}),
         ("mixtral", "nvfp4", {}),
         ("stacked qwen3_moe", "mxfp4", {}),
         ("gpt_oss", "mxfp4", {"layout": "gpt-oss"}),

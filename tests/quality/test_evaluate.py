@@ -28,7 +28,7 @@ def test_its_figures(saved, text, converted, name, to, options):
     runs = models.runs_of(source, text, 1024 // length, length)
     a, b = (models.log_probabilities(models.loaded(each), runs) for each in (source, converted(output, "f32")))
     result = nc.evaluate(source, output, text=text, tokens=1024)
-    assert list(result) == ["kl", "kl_error", "top1_agreement", "perplexity_a", "perplexity_b", "tokens"]
+    assert list(result) == ["kl", "kl_error", "top1_agreement", "perplexity_a", "perplexity_b", "tokens", "warnings"]
     assert result["tokens"] == 1024
     assert result["kl"] == pytest.approx(models.kl(a, b), rel=2e-3)
     assert result["top1_agreement"] == pytest.approx(float((a.argmax(-1) == b.argmax(-1)).double().mean()), abs=0.003)
@@ -99,7 +99,8 @@ def test_its_text_is_not_that_of_calibration(saved, converted, monkeypatch):
     assert (texts[0] == texts[1]).double().mean() < 0.2
 
 
-@pytest.mark.parametrize("name", ["small", "gpt2", "bloom", "gemma3"])
+@pytest.mark.filterwarnings("error::FutureWarning:transformers", "error::FutureWarning:torch.nn")
+@pytest.mark.parametrize("name", ["small", "gpt2", "bloom", "gemma3", "mamba"])
 def test_sampled_text_is_as_surprising_as_the_model_expects(saved, name):
     from narrowcast._checkpoint.sources.opening import open_model
     from narrowcast._quality.language_model import LanguageModel
@@ -122,11 +123,27 @@ def test_the_command_prints_a_summary_and_warns_of_a_short_text(saved, text, con
     assert status == 0 and "KL divergence:" in printed and "of the 1000000 tokens that were asked for" in errors
 
 
+def test_it_says_that_activations_are_left_wide(saved, converted):
+    output = converted(saved("small"), "fp8", runtime="vllm")
+    (warning,) = nc.evaluate(saved("small"), output, tokens=8)["warnings"]
+    assert "weights alone" in warning
+
+
+def test_runs_fit_the_shorter_context(saved, text, tmp_path, monkeypatch):
+    monkeypatch.setitem(models.MODELS, "short", ("gpt2", {**models.MODELS["gpt2"][1], "n_positions": 16}))
+    assert nc.evaluate(saved("gpt2"), models.save("short", tmp_path / "short"), text=text, tokens=100)["tokens"] == 100
+
+
 def test_refusals(saved, text, tmp_path):
     source = saved("small")
     wider = models.save("small", tmp_path / "wider", lambda model: model.resize_token_embeddings(2000))
     with pytest.raises(nc.CheckpointError, match="must share one"):
         nc.evaluate(source, wider)
+    with pytest.raises(nc.CheckpointError, match="has another tokenizer"):
+        nc.evaluate(source, saved("llama"))
+    narrower = models.save("small", tmp_path / "narrower", lambda model: model.resize_token_embeddings(64))
+    with pytest.raises(nc.CheckpointError, match="and a vocabulary of 64"):
+        nc.evaluate(narrower, narrower, text=text)
     broken = models.save("small", tmp_path / "broken", lambda model: model.model.norm.weight.fill_(torch.nan))
     with pytest.raises(nc.CheckpointError, match="broken predicts NaN"):
         nc.evaluate(source, broken, text=text, tokens=64)

@@ -23,7 +23,7 @@ def run(request, tmp_path):
 
 
 def test_a_model_that_is_not_causal(run, saved, tmp_path):
-    with pytest.raises(nc.CheckpointError, match="BertForMaskedLM model: .* only causal language models"):
+    with pytest.raises(nc.CheckpointError, match=r"BertForMaskedLM model: .* only causal language models"):
         run(others.saved(tmp_path / "bert", "bert"))
     with pytest.raises(nc.CheckpointError, match="only causal language models"):
         run(shutil.copy(saved("small") / "model.safetensors", tmp_path / "lone.safetensors"))
@@ -46,6 +46,11 @@ def test_too_little_text(run, saved, tmp_path, content):
     (tmp_path / "short.txt").write_text(content)
     with pytest.raises(ValueError, match="too little text"):
         run(saved("small"), text=tmp_path / "short.txt")
+
+
+def test_too_few_tokens(saved, tmp_path):
+    with pytest.raises(ValueError, match="too little text"):
+        nc.convert(saved("small"), tmp_path / "output", to="nvfp4", calibrate=True, tokens=31)
 
 
 @pytest.mark.parametrize("missing", ["torch", "transformers"])

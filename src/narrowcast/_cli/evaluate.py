@@ -34,8 +34,8 @@ def evaluate(a: str, b: str, text: str | None, tokens: int | None, json: bool, p
         print_json(result)
     else:
         _print_result(result)
-    if tokens and result["tokens"] < tokens:
-        complain(f"the text has only {result['tokens']} of the {tokens} tokens that were asked for", "warning")
+    for warning in result["warnings"]:
+        complain(warning, "warning")
     if plot:
         _draw(result, f"{Path(b).name or b} against {Path(a).name or a}", plot)
 

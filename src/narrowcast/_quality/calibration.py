@@ -14,17 +14,18 @@ from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._modules.matrices import Tensor
 from narrowcast._quality.costs import Change, estimated_costs
 from narrowcast._quality.language_model import LanguageModel
-from narrowcast._quality.layerwise import Layerwise, Observation, Target, can_run_by_block
+from narrowcast._quality.layerwise import Layerwise, Observation, Target
 from narrowcast._quality.matching import Matcher, read_rows
 from narrowcast._quality.products import Site
 from narrowcast._quality.runner import Runner, chosen_device, quick_dtype
 from narrowcast._quality.sampling import sampled_runs
+from narrowcast._quality.statistics import LEAST_TOKENS
 from narrowcast._quality.texts import count_tokens, runs_of_text
 from narrowcast._quality.workspace import Workspace, decoded_matrix, digest, key_of
 from narrowcast._spec.schemes import Scheme
 from narrowcast._version import __version__
 
-_USUAL_TOKENS, _LEAST_TOKENS = 32768, 512
+_USUAL_TOKENS, _LEAST_OF_A_TEXT = 32768, 512
 _TOKENS_FOR_COSTS = 8192
 _SEED = 0
 _NOT_IN_MODEL = "transformers' model does not hold it as one matrix, so it has ordinary codes"
@@ -36,6 +37,8 @@ class Calibrator:
         calibration = job.request.calibration
         assert calibration
         self._job, self._tokens = job, calibration.tokens or _USUAL_TOKENS
+        if self._tokens < LEAST_TOKENS:
+            raise ValueError(f"--tokens {self._tokens} is too little text: calibration needs at least {LEAST_TOKENS}")
         self._model = LanguageModel(job.source)
         self._transfers = {each.source.name: each for each in job.plans[0].transfers if each.action == "quantize"}
         if not self._transfers:
@@ -43,7 +46,7 @@ class Calibrator:
         self._budget = Budget(job, calibration.bits, replan) if calibration.bits else None
         self._text_runs = None
         if calibration.text:
-            self._text_runs = runs_of_text(self._model, calibration.text, self._tokens, _LEAST_TOKENS, spreads=True)
+            self._text_runs = runs_of_text(self._model, calibration.text, self._tokens, _LEAST_OF_A_TEXT, spreads=True)
 
     def run(self, folder: Path) -> Findings:
         """`folder` may hold what an interrupted run had finished."""
@@ -54,10 +57,6 @@ class Calibrator:
         runner = Runner(self._model.load(), device, quick_dtype(self._model.dtype, device))
         targets, fallbacks = self._targets(runner)
         with runner:
-            if not can_run_by_block(runner, torch.arange(1, 5)[None]):
-                raise self._model.source.fault(
-                    "has layers that share state, so they cannot be calibrated one at a time"
-                )
             started = time.perf_counter()
             runs = self._text_runs or self._sampled_runs(runner, workspace)
             seconds = {"sampling": time.perf_counter() - started}

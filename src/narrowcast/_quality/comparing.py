@@ -31,7 +31,10 @@ def compare_models(
     a: PathLike, b: PathLike, text: Path | None, tokens: int | None, layer_costs: bool
 ) -> dict[str, Any]:
     first, second = _open_both(a, b)
-    tokens, device, runs = tokens or _USUAL_TOKENS, chosen_device(), None
+    _check_tokenizers(first, second)
+    first.longest_run = second.longest_run = min(filter(None, (first.longest_run, second.longest_run)), default=None)
+    asked, device, runs = tokens, chosen_device(), None
+    tokens = asked or _USUAL_TOKENS
     if text:
         reader = first if first.has_tokenizer or not second.has_tokenizer else second
         runs = runs_of_text(reader, text, tokens, _LEAST_TOKENS, spreads=False)
@@ -53,7 +56,22 @@ def compare_models(
                 raise CheckpointError(f"{name} predicts NaN or infinity: `narrowcast compare` can find such weights")
         if layer_costs:
             figures["layers"] = _layer_costs(runner, model_b, runs)
-    return figures
+    warnings = [
+        f"{name} has its runtime quantize activations too, and these figures are of its weights alone"
+        for name, model in ((a, first), (b, second))
+        if model.declares_activations
+    ]
+    if asked and figures["tokens"] < asked:
+        warnings.append(f"the text has only {figures['tokens']} of the {asked} tokens that were asked for")
+    return figures | {"warnings": warnings}
+
+
+def _check_tokenizers(first: LanguageModel, second: LanguageModel) -> None:
+    """A fine-tune may rename a few spare tokens, and GGUF spells some in its own way."""
+    if first.has_tokenizer and second.has_tokenizer:
+        ours, theirs = first.tokenizer.get_vocab().items(), second.tokenizer.get_vocab().items()
+        if 2 * len(ours & theirs) < min(len(ours), len(theirs)):
+            raise second.source.fault(f"has another tokenizer than {first.source.path}: the models must share one")
 
 
 def _open_both(a: PathLike, b: PathLike) -> tuple[LanguageModel, LanguageModel]:

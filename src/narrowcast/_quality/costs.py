@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -42,8 +42,8 @@ def estimated_costs(runner: Runner, runs: Sequence[Tensor], changes_at: Changes)
     # Adding this to the embeddings makes torch keep the graph, though no weight needs a gradient.
     anchor = torch.zeros((), dtype=runner.dtype, device=runner.device, requires_grad=True)
 
-    def on_gradient(site: Site, inputs: Tensor, place: int | None, run_length: int, gradient: Tensor) -> None:
-        gradient = (gradient if place is None else gradient[place]).reshape(len(inputs), -1)
+    def on_gradient(site: Site, inputs: Tensor, own_share: Any, run_length: int, gradient: Tensor) -> None:
+        gradient = own_share(gradient).reshape(len(inputs), -1)
         for label, first_row, difference in changes_at(site):
             moved = inputs @ difference.to(inputs).T
             along = (moved.float() * gradient[:, first_row : first_row + len(difference)]).sum(1)
@@ -54,7 +54,7 @@ def estimated_costs(runner: Runner, runs: Sequence[Tensor], changes_at: Changes)
             inputs = product.inputs.detach().reshape(-1, product.inputs.shape[-1])
             # An expert gets a few scattered tokens, and nothing tells their runs. Each then counts as a sample.
             run_length = batch.shape[1] if len(inputs) == batch.numel() else 1
-            product.outputs.register_hook(partial(on_gradient, product.site, inputs, product.place, run_length))
+            product.outputs.register_hook(partial(on_gradient, product.site, inputs, product.own_share, run_length))
 
     tokens, generator = count_tokens(runs), torch.Generator().manual_seed(_SEED)
     stage = Stage("Measuring each layer's cost", tokens)

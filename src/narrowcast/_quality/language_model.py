@@ -17,6 +17,7 @@ from transformers.models.auto import modeling_auto
 from narrowcast._checkpoint.containers.gguf_values import Encoded
 from narrowcast._checkpoint.convert.notes import warnings_into
 from narrowcast._checkpoint.gguf.reading import as_hugging_face, check_decodable, read_any_checkpoint
+from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY
 from narrowcast._checkpoint.models.model import Model, ModelKind
 from narrowcast._checkpoint.sources.diffusers_pipeline import Pipeline
 from narrowcast._checkpoint.sources.gguf_files import GgufSource
@@ -39,22 +40,23 @@ class LanguageModel:
         self._has_config_file = source.config is not None and not isinstance(source, GgufSource)
         if isinstance(source, GgufSource) and source.config is None:
             source = as_hugging_face(source)
-        tensors = read_any_checkpoint(source).tensors
+        checkpoint = read_any_checkpoint(source)
+        tensors = checkpoint.tensors
         check_decodable(tensors.values())
         if source.config is None and beside:
             source = replace(source, config=copy.deepcopy(beside.source.config))
         self.source: Source = source
         self.stored = Model(source, tensors)
         _check_causal(self.stored)
+        lengths = self.stored.settings("max_position_embeddings", "n_positions", "max_seq_len")
+        self.longest_run = min((length for length in lengths if type(length) is int and length > 1), default=None)
+        scaled = [tensor for tensor in tensors.values() if tensor.scheme]
+        declared = checkpoint.layout.activations(source, scaled) if checkpoint.layout else []
+        self.declares_activations = any(each != WEIGHT_ONLY for each in declared)
 
     @property
     def dtype(self) -> Any:
         return getattr(torch, self.stored.format.name)
-
-    @property
-    def longest_run(self) -> int | None:
-        lengths = self.stored.settings("max_position_embeddings", "n_positions", "max_seq_len")
-        return min((length for length in lengths if type(length) is int and length > 1), default=None)
 
     def load(self) -> Module:
         """On the CPU. Quantized weights stay packed, and decode to float32, which loses nothing."""

@@ -49,7 +49,7 @@ class Observation(NamedTuple):
     fallback: str | None
 
 
-def can_run_by_block(runner: Runner, tokens: Tensor) -> bool:
+def _is_chain(runner: Runner, tokens: Tensor) -> bool:
     """Whether each block needs only the output of the one before. Some models share keys and values between blocks."""
     with torch.no_grad():
         whole, carried = runner.logits(tokens), None
@@ -66,6 +66,8 @@ class Layerwise:
         self._runner, self._workspace = runner, workspace
         self._batches = [batch[:, :-1] for batch in batches(runs, _BATCH_TOKENS)]
         self._carried: list[Any] = [None] * len(self._batches)
+        self._is_chain = _is_chain(runner, self._batches[0][:1, :4])
+        """If not, each block's pass has to start from the first block."""
         self.seconds = {"statistics": 0.0, "rounding": 0.0}
         self.reused_blocks = 0
 
@@ -80,7 +82,7 @@ class Layerwise:
         found = {block: self._workspace.recall(receipt) for block, receipt in receipts.items()}
         pending = [block for block in by_block if found[block] is None]
         self.reused_blocks = len(by_block) - len(pending)
-        blocks = range(max(pending, default=-1) + 1)
+        blocks = range(max(pending, default=-1) + 1) if self._is_chain else sorted(pending)
         stage = Stage("Calibrating layers", len(blocks))
         for block in blocks:
             wanted = by_block[block] if block in pending else []
@@ -109,11 +111,11 @@ class Layerwise:
                 own.add(product.inputs)
             latest = product.inputs, own
 
-        is_last = block == len(runner.blocks)
+        carries_on = self._is_chain and block < len(runner.blocks)
         with runner.holding(block), Watcher(runner, on_product):
             for index, tokens in enumerate(self._batches):
                 output = runner.run_only(block, tokens, self._carried[index])
-                self._carried[index] = None if is_last else output
+                self._carried[index] = output if carries_on else None
         self._count("statistics", started)
         return statistics
 

@@ -5,6 +5,7 @@ weight by its address.
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +41,8 @@ class Product(NamedTuple):
     site: Site
     inputs: Tensor
     outputs: Tensor
-    place: int | None
-    """Where the outputs of a whole stack have this site's."""
+    own_share: Callable[[Tensor], Tensor]
+    """Takes this site's from `outputs`, or from their gradient, with one output in each column."""
 
 
 class Watcher(TorchFunctionMode):  # type: ignore[misc]
@@ -54,19 +55,33 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         position = _INPUT_POSITIONS.get(function)
         if position is not None and len(arguments) > position + 1:
             inputs, weight = arguments[position : position + 2]
-            self._report(inputs, weight, result, is_linear=function is torch.nn.functional.linear)
+            if function is torch.nn.functional.linear:
+                self._report(inputs, weight, result, _unchanged)
+            elif weight.ndim > 1 and inputs.ndim > 1:
+                self._report(inputs, weight.mT, result, _unchanged)
+                # Mamba has a product with the weight on the left.
+                self._report(weight.mT, inputs, result, _transposed)
         return result
 
-    def _report(self, inputs: Tensor, weight: Tensor, outputs: Tensor, is_linear: bool) -> None:
+    def _report(self, inputs: Tensor, weight: Tensor, outputs: Tensor, share: Callable[[Tensor], Tensor]) -> None:
+        """`weight` is (outputs, inputs), if it is a weight at all."""
         if weight.ndim < 2 or weight.data_ptr() not in self._present:
             return
         name, values = self._present[weight.data_ptr()]
         if weight.shape[-2:].numel() != values.shape[-2:].numel():
             return
-        is_transposed = (weight if is_linear else weight.mT).stride(-1) != 1
+        is_transposed = weight.stride(-1) != 1
         if weight.ndim == 2:
             index = matrix_addresses(values).index(weight.data_ptr())
-            self._on_product(Product(Site(name, index, is_transposed), inputs, outputs, None))
-        elif weight.numel() == values.numel() and inputs.shape[:-2] == weight.shape[:-2]:
+            self._on_product(Product(Site(name, index, is_transposed), inputs, outputs, share))
+        elif weight.numel() == values.numel() and inputs.shape[:-2] == weight.shape[:-2] and share is _unchanged:
             for index, own in enumerate(inputs):
-                self._on_product(Product(Site(name, index, is_transposed), own, outputs, index))
+                self._on_product(Product(Site(name, index, is_transposed), own, outputs, itemgetter(index)))
+
+
+def _unchanged(outputs: Tensor) -> Tensor:
+    return outputs
+
+
+def _transposed(outputs: Tensor) -> Tensor:
+    return outputs.mT

@@ -127,7 +127,7 @@ class Runner:
             self._held.remove(block)
 
     def _run_block(self, index: int, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self._only is not None and index < self._only:
+        if self._only is not None and index < self._only and self._carried is not None:
             return self._carried
         with self.holding(index):
             output = forward(*arguments, **options)
@@ -139,7 +139,10 @@ class Runner:
         return self.model(input_ids=tokens.to(self.device), use_cache=False).logits
 
     def run_only(self, block: int, tokens: Tensor, carried: Any) -> Any:
-        """One block's output, given that of the block before. The index after the last gives the logits."""
+        """One block's output, given that of the block before. With None, the earlier blocks run too.
+
+        The index after the last gives the logits.
+        """
         self._only, self._carried = block, carried
         try:
             return self.logits(tokens)

@@ -17,7 +17,7 @@ from narrowcast._spec.numbers import ceiling_divide
 _RUN_TOKENS = 256
 _MOST_RUNS_AT_ONCE = 128
 _HOST_CACHE_BYTES = 4 << 30
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CACHED_LOGITS = 2**19
 
 
@@ -70,7 +70,7 @@ def _continued(model: LanguageModel, runner: Runner, tokens: Tensor, uniforms: T
     cache: dict[str, Any] = {}
     for numbers in uniforms.T:
         output = runner.model(input_ids=tokens[:, -1:] if cache else tokens, use_cache=True, **cache)
-        cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
         logits = output.logits[:, -1]
         if not logits.amax(-1).isfinite().all():
             raise CheckpointError(f"{model.source.path} predicts NaN or infinity, so it cannot write text")

@@ -9,7 +9,7 @@ from narrowcast._quality.rounding import Factors, factored
 
 _HELD_ROWS = 1024
 """An expert gets a few rows from each batch. They wait, since a product of few rows is slow."""
-_LEAST_TOKENS = 32
+LEAST_TOKENS = 32
 
 _SHRINKAGE = 0.15
 """This share of each diagonal entry is added to it, and more where tokens are few. It weakens the correlations, which
@@ -60,7 +60,7 @@ class Statistics:
         moments = self._summed()
         self._held, self._moments = [], None
         tokens = int(self._tokens)
-        if tokens < _LEAST_TOKENS:
+        if tokens < LEAST_TOKENS:
             return None, UNSEEN
         # No entry is larger than the diagonal's.
         if not moments.diagonal().isfinite().all():

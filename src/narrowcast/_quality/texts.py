@@ -59,4 +59,8 @@ def _token_ids(model: LanguageModel, path: Path, tokens: int) -> list[int]:
             text = file.read(tokens * _MOST_CHARACTERS_PER_TOKEN)
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} must be UTF-8 text: {error}") from None
-    return list(model.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    ids = list(model.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    sizes = [size for size in model.stored.settings("vocab_size") if type(size) is int]
+    if ids and sizes and max(ids) >= max(sizes):
+        raise model.source.fault(f"has a tokenizer that gives the token {max(ids)}, and a vocabulary of {max(sizes)}")
+    return ids

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from narrowcast._checkpoint.convert.calibration_options import Findings
@@ -38,10 +39,8 @@ class Budget:
         self._job, self._replan = job, replan
         self.layers = [[Option(None, transfers)] for transfers in _raisable_layers(job)]
         """Each layer's options, from the smallest up."""
-        widths = set()
-        for scheme in _wider_schemes(job):
-            if scheme.element.bits not in widths and self._add_options(scheme):
-                widths.add(scheme.element.bits)
+        for scheme, trial in self._usable_schemes():
+            self._add_options(scheme, trial)
         nbytes, values = _scaled_size(job)
         self._spare_bytes = bits * values / 8 - nbytes
         most_bytes = nbytes + sum(options[-1].nbytes - options[0].nbytes for options in self.layers)
@@ -49,40 +48,56 @@ class Budget:
             raise CheckpointError(
                 f"--to {job.target} alone takes {average_bits(job):.3f} bits a weight, and --bits {bits:g} is less"
             )
-        if not widths:
-            raise CheckpointError(f"--bits finds no wider scheme that loads beside {job.target}: use --calibrate alone")
+        if most_bytes == nbytes:
+            raise CheckpointError(
+                f"--bits finds no wider scheme that loads beside {job.target} in the {job.layout} layout: "
+                "use --calibrate alone, or another --layout or --for"
+            )
         if bits * values / 8 > most_bytes:
             raise CheckpointError(
                 f"with every layer raised, --to {job.target} takes {8 * most_bytes / values:.3f} bits a weight, "
                 f"and --bits {bits:g} is more"
             )
 
-    def _add_options(self, scheme: Scheme) -> bool:
-        """Whether any layer can take the scheme."""
+    def _usable_schemes(self) -> list[tuple[Scheme, Job]]:
+        """One for each width, with the job that raises all layers to it. No others keep more runtimes."""
         names = [[transfer.source.name for transfer in options[0].transfers] for options in self.layers]
-        # Some runtimes load each scheme alone, and not a mix.
-        if not (names and self._trial(names[0], scheme)):
-            return False
-        trial = self._trial([name for layer in names for name in layer], scheme)
-        planned, is_added = {} if trial is None else _quantized(trial), False
-        for layer, options in zip(names, self.layers, strict=True):
-            if all(name in planned for name in layer):
-                option = Option(scheme, [planned[name] for name in layer])
-                if option.nbytes > options[-1].nbytes:
-                    options.append(option)
-                    is_added = True
-        return is_added
+        tried = []
+        for scheme in _wider_schemes(self._job) if names else ():
+            # Some runtimes load each scheme alone, and not a mix.
+            mixed, whole = self._trial(names[0], scheme), self._trial(list(chain(*names)), scheme)
+            if mixed and whole:
+                tried.append((scheme, whole, self._assurances(mixed) & self._assurances(whole)))
+        best = max((kept for _, _, kept in tried), key=len, default=set())
+        by_width: dict[int, tuple[Scheme, Job]] = {}
+        for scheme, whole, kept in tried:
+            if kept >= best and (kept or not self._assurances(self._job)):
+                by_width.setdefault(scheme.element.bits, (scheme, whole))
+        return list(by_width.values())
+
+    def _assurances(self, trial: Job) -> set[tuple[str, str]]:
+        """What can still be said of the runtimes that load the unraised job."""
+        runtime, verdicts = self._job.request.runtime, self._job.verdicts
+        names = [runtime.name] if runtime else [name for name, verdict in verdicts.items() if verdict.loads]
+        possible = {(name, "may load") for name in names if trial.verdicts[name].loads is not False}
+        return possible | {(name, "loads") for name in names if trial.verdicts[name].loads}
 
     def _trial(self, names: list[str], scheme: Scheme) -> Job | None:
-        """The job with these tensors raised, unless that changes its layout, or costs it a runtime."""
-        job, request = self._job, self._job.request
+        """The job with these tensors raised, unless that is refused or changes its layout."""
         try:
-            trial = self._replan(replace(request, findings=Findings(raised=dict.fromkeys(names, scheme))))
+            trial = self._replan(replace(self._job.request, findings=Findings(raised=dict.fromkeys(names, scheme))))
         except ValueError:
             return None
-        runtimes = [request.runtime.name] if request.runtime else list(job.verdicts)
-        still_loads = all(trial.verdicts[name].loads for name in runtimes if job.verdicts[name].loads)
-        return trial if still_loads and trial.layout == job.layout else None
+        return trial if trial.layout == self._job.layout else None
+
+    def _add_options(self, scheme: Scheme, trial: Job) -> None:
+        planned = _quantized(trial)
+        for options in self.layers:
+            names = [transfer.source.name for transfer in options[0].transfers]
+            if all(name in planned for name in names):
+                option = Option(scheme, [planned[name] for name in names])
+                if option.nbytes > options[-1].nbytes:
+                    options.append(option)
 
     def spend(self, cost_of: Callable[[Transfer], float]) -> list[Option]:
         """Each layer's option. Again and again, it takes the raise that fits and saves most cost for each byte."""
