@@ -1,4 +1,4 @@
-"""Rewrite the figures of docs/performance.md and the README, and the chart, from benchmarks/results.
+"""Rewrite the figures of the manual and the README, and the chart, from benchmarks/results.
 
 python -m benchmarks.report
 """
@@ -10,12 +10,13 @@ from pathlib import Path
 
 from benchmarks import fitted_tables, recorded, tables
 from benchmarks.products import tables as product_tables
+from benchmarks.quality import tables as quality_tables
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
+PAGES = (*(ROOT / "docs" / f"{name}.md" for name in ("performance", "quality", "block-scaling")), ROOT / "README.md")
 CHART = ROOT / "docs" / "performance.png"
 _SECTION = re.compile(r"<!-- figures: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-_MODULES = {"linear": product_tables, "fitted": fitted_tables}
+_MODULES = {"linear": product_tables, "fitted": fitted_tables, "quality": quality_tables}
 """By the first word of a section's name."""
 
 

@@ -61,7 +61,9 @@ class _OptionWithNames(click.Option):
     help="One of {layouts}. Default: the first that can hold the scheme.",
 )
 @click.option(
-    "--rule", metavar="R", help="How scales are chosen: best (the default), fit, amax, floor, ceil, even or rceil."
+    "--rule",
+    metavar="R",
+    help="How scales are chosen: best, fit, amax, floor, ceil, even or rceil. Default: the best for the model.",
 )
 @click.option("--block", metavar="ROWSxCOLUMNS", help="Another block size for the scheme, such as 1x64.")
 @click.option(

@@ -19,28 +19,28 @@ _STRETCHES = 32
 def divergences(reference: Runner, others: Sequence[Runner], runs: Sequence[Tensor]) -> list[dict[str, Any]]:
     """The figures of `evaluate`, for each of the others."""
     stage = Stage("Comparing predictions", count_tokens(runs))
-    measures: list[list[Tensor]] = [[] for _ in others]
+    measures = []
     with torch.no_grad():
         for batch in batches(runs, _BATCH_TOKENS):
-            inputs, following = batch[:, :-1], batch[:, 1:].flatten().to(reference.device)
-            logits = reference.logits(inputs).flatten(0, 1)
-            for other, found in zip(others, measures, strict=True):
-                found.append(_by_token(logits, other.logits(inputs).flatten(0, 1), following))
+            following = batch[:, 1:].reshape(-1, 1).to(reference.device)
+            logits = [runner.logits(batch[:, :-1]).flatten(0, 1) for runner in (reference, *others)]
+            pieces = (each.split(rows_in_cache(logits[0])) for each in (following, *logits))
+            measures += [_by_token(*some) for some in zip(*pieces, strict=True)]
             stage.advance(len(following))
-    return [_figures(*torch.cat(found, 1).double().cpu().numpy()) for found in measures]
+    return [_figures(*each) for each in torch.cat(measures, -1).double().cpu().numpy()]
 
 
-def _by_token(first: Tensor, second: Tensor, following: Tensor) -> Tensor:
-    """A row each for the divergence, whether the likeliest tokens agree, and each model's loss."""
-    pieces, rows = [], rows_in_cache(first)
-    for a, b, tokens in zip(first.split(rows), second.split(rows), following[:, None].split(rows), strict=True):
-        a, b = a.log_softmax(-1, dtype=torch.float32), b.log_softmax(-1, dtype=torch.float32)
-        losses = [-each.gather(1, tokens)[:, 0] for each in (a, b)]
-        agrees = b.gather(1, a.argmax(-1, keepdim=True))[:, 0] == b.amax(-1)
+def _by_token(following: Tensor, reference: Tensor, *others: Tensor) -> Tensor:
+    """For each of the others: rows for the divergence, whether the likeliest tokens agree, and both models' losses."""
+    a, measures = reference.log_softmax(-1, dtype=torch.float32), []
+    chances, likeliest, losses = a.exp(), a.argmax(-1, keepdim=True), -a.gather(1, following)[:, 0]
+    for logits in others:
+        b = logits.log_softmax(-1, dtype=torch.float32)
+        agrees, own_losses = b.gather(1, likeliest)[:, 0] == b.amax(-1), -b.gather(1, following)[:, 0]
         # A token that both models rule out adds nothing. A model that gives NaN shows in its loss.
-        kl = (a - b).mul_(a.exp()).nansum(-1)
-        pieces.append(torch.stack([kl, agrees.float(), *losses]))
-    return torch.cat(pieces, 1)
+        kl = -b.sub_(a).mul_(chances).nansum(-1)
+        measures.append(torch.stack([kl, agrees.float(), losses, own_losses]))
+    return torch.stack(measures)
 
 
 def _figures(kl: Any, agrees: Any, losses_a: Any, losses_b: Any) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def _figures(kl: Any, agrees: Any, losses_a: Any, losses_b: Any) -> dict[str, An
     with np.errstate(over="ignore", invalid="ignore"):
         return {
             # Rounding can leave equal models a trace below zero.
-            "kl": max(float(kl.mean()), 0.0),
+            "kl": max(0.0, float(kl.mean())),
             "kl_error": float(np.std(means, ddof=len(means) > 1) / np.sqrt(len(means))),
             "top1_agreement": float(agrees.mean()),
             "perplexity_a": float(np.exp(losses_a.mean())),

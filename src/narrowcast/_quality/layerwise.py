@@ -13,7 +13,7 @@ import torch
 
 from narrowcast._api.blocks import quantize
 from narrowcast._api.quantized import Quantized
-from narrowcast._checkpoint.convert.request import default_rule
+from narrowcast._checkpoint.convert.default_rules import default_rule
 from narrowcast._checkpoint.convert.transfer import Transfer, finite_maximum, tensor_scales
 from narrowcast._checkpoint.tensors.windows import Window
 from narrowcast._modules.matrices import Tensor

@@ -8,6 +8,7 @@ from typing import Any, Final, TypeAlias
 
 from narrowcast._api.arguments import one_of
 from narrowcast._checkpoint.convert.calibration_options import Calibration, Findings
+from narrowcast._checkpoint.convert.default_rules import default_rule
 from narrowcast._checkpoint.convert.encodings import (
     SCHEME_KINDS,
     Encoding,
@@ -105,10 +106,6 @@ class Request:
         for name, value in self.quality_options().items():
             words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
         return words
-
-
-def default_rule(scheme: Scheme) -> str:
-    return "best"
 
 
 def override_name(override: Override) -> str:
