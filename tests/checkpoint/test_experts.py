@@ -41,10 +41,10 @@ def test_stacks_are_cut_into_linear_modules(tmp_path, converted, decoded, transp
         ("1.down", tensors[DOWN][1]),
     ):
         assert_same(
-            read(output)[f"mlp.experts.{name}_proj.weight_packed"], oracle.quantize(x, "mxfp4", rule="best").data
+            read(output)[f"mlp.experts.{name}_proj.weight_packed"], oracle.quantize(x, "mxfp4", rule="even").data
         )
     for name, result in decoded(output).items():
-        expected = oracle.dequantize(oracle.quantize(tensors[name], "mxfp4", rule="best"))
+        expected = oracle.dequantize(oracle.quantize(tensors[name], "mxfp4", rule="even"))
         assert_same(result, expected.swapaxes(1, 2) if transposed else expected)
     assert compare(source, output)["tensors"].keys() == tensors.keys()
 

@@ -36,8 +36,8 @@ def test_the_last_match_wins_and_skip_beats_it(source, converted):
 def test_each_tensor_gets_the_oracles_bytes_for_its_own_scheme(source, converted, to):
     overrides = {DOWN: "mxfp4", UP: nc.get_scheme("mxfp6_e2m3")}
     stored, original = read(converted(source, to, overrides=overrides, only=OUTPUT)), read(source)
-    for name, scheme in ((DOWN, "mxfp4"), (UP, "mxfp6_e2m3")):
-        assert_same(stored[f"{name}_packed"], oracle.quantize(original[name], scheme, rule="best").data)
+    for name, scheme, rule in ((DOWN, "mxfp4", "even"), (UP, "mxfp6_e2m3", "best")):
+        assert_same(stored[f"{name}_packed"], oracle.quantize(original[name], scheme, rule=rule).data)
 
 
 def test_a_rule_holds_for_the_schemes_that_have_it(source, converted):

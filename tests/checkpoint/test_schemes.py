@@ -11,14 +11,18 @@ from narrowcast._checkpoint.convert import kept_codes, shard, transfer
 from narrowcast._checkpoint.tensors import windows
 from tests import oracle
 from tests.checkpoint import files
-from tests.checkpoint.files import BF16, assert_same, config_of, read, weights, write
+from tests.checkpoint.files import BF16, RULES, assert_same, config_of, read, weights, write
 
 
 @pytest.mark.parametrize("scheme", nc.SCHEMES)
 def test_our_layout_holds_the_oracles_bytes(tmp_path, converted, decoded, scheme):
     x = weights(130, 200)
     output = converted(write(tmp_path / "source", {"a.weight": x}), scheme, layout="narrowcast")
-    report, stored, expected = converted.report, read(output), oracle.quantize(x, scheme, rule="best")
+    report, stored, expected = (
+        converted.report,
+        read(output),
+        oracle.quantize(x, scheme, rule=RULES.get(scheme, "best")),
+    )
     assert_same(stored["a.weight:data"], expected.data)
     assert_same(stored["a.weight:scales"], expected.scales)
     assert_same(decoded(output)["a.weight"], oracle.dequantize(expected))
@@ -115,7 +119,7 @@ def test_conv1d_weights(tmp_path, converted, decoded, config):
     with pytest.raises(nc.CheckpointError, match=r"nothing to convert.*Conv1D.*--layout narrowcast"):
         converted(source, "mxfp4")
     for name, array in decoded(converted(source, "mxfp4", layout="narrowcast")).items():
-        assert_same(array, oracle.dequantize(oracle.quantize(tensors[name].T, "mxfp4", rule="best")).T)
+        assert_same(array, oracle.dequantize(oracle.quantize(tensors[name].T, "mxfp4", rule="even")).T)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])

@@ -280,7 +280,7 @@ def activations_fault(activations: str | None, layout: WritableLayout, schemes: 
         wanted = {scheme: preset for scheme in schemes if (preset := dynamic_activations(scheme))}
         if not wanted:
             is_nvfp4 = schemes[0].two_level
-            why = "need input scales, which --calibrate --for vllm gives" if is_nvfp4 else "have no preset"
+            why = "need calibration, as with --calibrate --for vllm" if is_nvfp4 else "have no preset"
             return f"dynamic activations for {encoding_name(schemes[0])} {why}: leave --activations out"
         if all(layout.declared(scheme, preset) == WEIGHT_ONLY for scheme, preset in wanted.items()):
             return f"the {layout.name} layout has no place for activations: leave --activations out"
