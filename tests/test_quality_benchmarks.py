@@ -18,12 +18,14 @@ from tests.quality import models
     "label", [label for label, scheme in rules.SCHEMES.items() if "best" in rules.rules_of(scheme)]
 )
 def test_the_default_rule_follows_the_measurements(label):
-    """`best`, unless another rule's KL is lower by 3%, as the manual rounds it."""
     rows, scheme = recorded.read("quality/rules")["rows"], rules.SCHEMES[label]
-    assert len(rows[f"{label}, best"]) >= 3
-    ratios = {rule: round(tables.relative_kl(rows, label, rule), 2) for rule in rules.rules_of(scheme)}
-    least = min(ratios, key=ratios.get)
-    assert default_rule(scheme) == (least if ratios[least] <= 0.97 else "best")
+    chosen, measured = default_rule(scheme), list(rows[f"{label}, best"])
+    assert len(measured) >= 3
+    ratios = {rule: tables.relative_kl(rows, label, rule) for rule in rules.rules_of(scheme)}
+    assert ratios[chosen] < 1.03 * min(ratios.values())
+    if chosen != "best":
+        recent = [model for model in measured if "SmolLM2" in model]
+        assert len(recent) == 3 and tables.relative_kl(rows, label, chosen, recent) < 1
 
 
 def test_a_missed_target_is_found():

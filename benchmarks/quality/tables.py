@@ -76,10 +76,10 @@ def quality_hardware():
     return f"All ran on the CPU, with {versions}: {described_processor(run)}. The commit is {run['commit']}."
 
 
-def relative_kl(rows, label, rule):
+def relative_kl(rows, label, rule, models=None):
     """Over that of `best`: the geometric mean across the models."""
     own, best = rows[f"{label}, {rule}"], rows[f"{label}, best"]
-    return statistics.geometric_mean(own[model]["kl"] / best[model]["kl"] for model in own)
+    return statistics.geometric_mean(own[model]["kl"] / best[model]["kl"] for model in models or own)
 
 
 def quality_schemes():

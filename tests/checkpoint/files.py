@@ -17,7 +17,7 @@ FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 CONFIG = {"model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 40, "tie_word_embeddings": True}
 RECORDS = ("README.md", "narrowcast.json")
 """What a converted folder has beside the model. These name the source."""
-RULES = {"mxfp4": "even", "q2_k": "fit", "iq4_xs": "fit"}
+RULES = {"mxfp4": "even", "int4_group": "amax", "iq4_xs": "fit"}
 """The default rules of `convert` that are not `best`."""
 LINEARS = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 

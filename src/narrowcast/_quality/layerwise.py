@@ -13,7 +13,6 @@ import torch
 
 from narrowcast._api.blocks import quantize
 from narrowcast._api.quantized import Quantized
-from narrowcast._checkpoint.convert.default_rules import default_rule
 from narrowcast._checkpoint.convert.transfer import Transfer, finite_maximum, tensor_scales
 from narrowcast._checkpoint.tensors.windows import Window
 from narrowcast._modules.matrices import Tensor
@@ -152,7 +151,7 @@ class Layerwise:
             if each:
                 yield rounded(weight, scheme, each, quick_dtype(torch.bfloat16, weight.device), multiplier)
             else:
-                yield quantize(weight, scheme, rule=default_rule(scheme), tensor_scale=multiplier)
+                yield quantize(weight, scheme, rule=transfer.rule, tensor_scale=multiplier)
 
     def _count(self, step: str, started: float) -> None:
         if self._runner.device.type == "cuda":

@@ -1,10 +1,12 @@
 """The rule that chooses a scheme's scales, unless `--rule` names another."""
 
-from narrowcast._spec.schemes import SCHEMES, Scheme
+from narrowcast._checkpoint.tensors.scheme_names import family_of
+from narrowcast._spec.schemes import Scheme, rules_for
 
-_LOWER_KL = {SCHEMES["mxfp4"]: "even", SCHEMES["q2_k"]: "fit", SCHEMES["iq4_xs"]: "fit"}
-"""Where a rule leaves more weight error than `best`, and yet a better model. `benchmarks.quality.rules` measures that."""
+_LOWER_KL = {"mxfp4": "even", "int4_group": "amax", "iq4_xs": "fit"}
+"""Where a rule leaves more weight error than `best`, and yet a better model. docs/block-scaling.md has the figures."""
 
 
 def default_rule(scheme: Scheme) -> str:
-    return _LOWER_KL.get(scheme, "best")
+    rule = _LOWER_KL.get(family_of(scheme), "best")
+    return rule if rule in rules_for(scheme) else "best"

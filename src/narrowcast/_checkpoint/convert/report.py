@@ -107,7 +107,7 @@ def _rule(job: Job) -> str | None:
         for tensor in group.tensors
     }
     quantized = [t for plan in job.plans for t in plan.transfers if t.action == "quantize" and t.source.name in ours]
-    rule = job.request.rule_for(encoding)
+    rule = quantized[0].rule if quantized else job.request.rule_for(encoding)
     if rule == "best" and quantized and not any(transfer.is_searched for transfer in quantized):
         return rules_for(encoding)[0]
     return rule

@@ -77,11 +77,11 @@ class Request:
         named = (encoding, *(override for _, override in self.overrides), *self.findings.raised.values())
         return list(dict.fromkeys(scheme for scheme in named if isinstance(scheme, Scheme)))
 
-    def rule_for(self, scheme: Scheme) -> str:
-        """In a mix, `--rule` holds for the schemes that have it."""
+    def rule_for(self, scheme: Scheme, has_own_search: bool = False) -> str:
+        """In a mix, `--rule` holds for the schemes that have it. A layout may have a better search of its own."""
         if self.rule and self.rule in rules_for(scheme):
             return self.rule
-        return "best" if self.imatrix or self.calibration else default_rule(scheme)
+        return "best" if self.imatrix or self.calibration or has_own_search else default_rule(scheme)
 
     def quality_options(self) -> dict[str, Any]:
         """Those of `--imatrix` and calibration that were given, with no local path."""

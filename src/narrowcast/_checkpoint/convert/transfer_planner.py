@@ -75,9 +75,10 @@ class TransferPlanner:
         stored = self._layout.arrange(tensor, kept or scheme, activations, self._model)
         if kept:
             return PlannedTransfer(Transfer("keep codes", tensor, stored), encoding, activations)
-        rule = self._recipe.request.rule_for(encoding)
+        searched = self._layout.searched(scheme)
+        rule = self._recipe.request.rule_for(encoding, has_own_search=searched != scheme)
         if rule == "best":
-            scheme = self._layout.searched(scheme)
+            scheme = searched
         codes = self._recipe.request.findings.codes.get(tensor.name)
         transfer = Transfer("quantize", tensor, stored, scheme, rule, calibrated=codes)
         return PlannedTransfer(transfer, encoding, activations)
