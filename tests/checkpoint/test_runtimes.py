@@ -346,7 +346,7 @@ def test_kept_codes_with_different_tensor_scales_are_quantized_again_for_an_engi
 
 
 def test_the_report_says_what_ran(source, converted):
-    converted(source, "int4_group", block=(1, -1), threads=64)
+    converted(source, "int4_group", block=(1, -1), rule="best", threads=64)
     assert (converted.report["rule"], converted.report["threads"]) == ("best", 20)
     wide = write(source.with_name("wide"), {"a.weight": weights(8, 512)})
     converted(wide, "int4_group", block=(1, 256), rule="best")

@@ -132,7 +132,7 @@ def test_engines_take_only_symmetric_gptq(source, converted, runtime):
         converted(source, "uint4_group", layout="gptq", runtime=runtime)
 
 
-@pytest.mark.parametrize(("rule", "has_negative"), [("best", True), ("amax", False)])
+@pytest.mark.parametrize(("rule", "has_negative"), [(None, True), ("best", True), ("amax", False)])
 def test_only_the_search_gives_negative_scales(source, converted, rule, has_negative):
     scales = files.read(converted(source, "int4_group", layout="gptq", rule=rule))["model.layers.0.mlp.up_proj.scales"]
     assert (scales.dtype, (scales < 0).any()) == (np.float16, has_negative)

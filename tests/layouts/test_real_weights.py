@@ -49,7 +49,7 @@ def test_our_error_is_no_larger(tmp_path, auto_round, smollm2, converted, decode
     source = files.write(tmp_path / "source", {name: x.astype(files.BF16) for name, x in wide.items()})
     ratios = {}
     for case, (options, encode, settings) in CASES.items():
-        ours = decoded(converted(source, **options))
+        ours = decoded(converted(source, rule="best", **options))
         if encode:
             theirs = {name: encode(weight, **settings).float().numpy() for name, weight in weights.items()}
         else:
