@@ -9,7 +9,9 @@ from benchmarks.quality import targets
 from benchmarks.quality.rules import MODELS, SCHEMES, rules_of
 from narrowcast._checkpoint.convert.default_rules import default_rule
 
-_SIZES = ("135M", "360M")
+
+def _sizes(kind):
+    return [path.stem.removeprefix(f"{kind}-") for path in sorted(recorded.FOLDER.glob(f"quality/{kind}-*.json"))]
 
 
 def _rows(name):
@@ -24,12 +26,20 @@ def _mark(found, *starts):
     return MISSED * any(not target.is_met and target.name.startswith(starts) for target in found)
 
 
+def _place(item):
+    """By scheme, and then from the highest KL down."""
+    name, row = item
+    return ("nvfp4", "mxfp4", "int4", name).index(name.partition(",")[0]), -sum(
+        row.get(text, {"kl": 0})["kl"] for text in targets.TEXTS
+    )
+
+
 def quality_calibration():
     cells = {}
-    for size in _SIZES:
+    for size in _sizes("calibration"):
         rows = _rows(f"calibration-{size}")
         found = list(targets.of_calibration(rows))
-        for name, row in rows.items():
+        for name, row in sorted(rows.items(), key=_place):
             if "prose" in row:
                 scheme, _, method = name.partition(", ")
                 text, base = _kl(row), rows[f"{scheme}, default rule"]
@@ -42,7 +52,7 @@ def quality_calibration():
 
 def quality_times():
     lines = []
-    for size in _SIZES:
+    for size in _sizes("calibration"):
         rows = _rows(f"calibration-{size}")
         found = list(targets.of_calibration(rows))
         for scheme in dict.fromkeys(name.partition(",")[0] for name in rows):
@@ -59,11 +69,11 @@ def quality_times():
 
 def quality_gguf():
     lines = []
-    for path in sorted(recorded.FOLDER.glob("quality/gguf-*.json")):
-        rows = _rows(path.stem)
+    for size in _sizes("gguf"):
+        rows = _rows(f"gguf-{size}")
         missed = MISSED * any(not target.is_met for target in targets.of_gguf(rows))
         for name, row in rows.items():
-            title = f"{path.stem.removeprefix('gguf-')}, {name}"
+            title = f"{size}, {name}"
             lines.append(
                 [title, _kl(row) + missed * (name == targets.OUR_GGUF), f"{row['bytes']:,}", str(row["chunks"])]
             )
