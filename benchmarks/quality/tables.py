@@ -114,6 +114,6 @@ def quality_headline():
         for method in ("default rule", "calibrated", "llm-compressor")
     )
     return (
-        f"With no data set, `--calibrate` takes that model's KL in NVFP4 from {default:.3f} to {calibrated:.3f}, over prose and code.\n"
-        f"llm-compressor's GPTQ on WikiText has {peer:.3f}."
+        f"With no data set, `--calibrate` takes that model's KL in NVFP4 from {default:.3f} to {calibrated:.3f},\n"
+        f"over prose and code. llm-compressor's GPTQ on WikiText has {peer:.3f}."
     )

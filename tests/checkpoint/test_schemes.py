@@ -31,7 +31,7 @@ def test_our_layout_holds_the_oracles_bytes(tmp_path, converted, decoded, scheme
 
 @pytest.mark.parametrize(("scheme", "most"), [("nvfp4", 0.0820), ("mxfp4", 0.1137)])
 def test_the_error_of_the_search_on_a_real_model(smollm2, converted, scheme, most):
-    output = converted(smollm2, scheme)
+    output = converted(smollm2, scheme, rule="best")
     source, stored = read(Path(converted.report["source"])), read(output)
     names, error, signal = [name for name in source if name.endswith("_proj.weight")], 0, 0
     for name in names:

@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import narrowcast as nc
 from tests.checkpoint import models as others
 from tests.gguf.models import with_config
+from tests.quality.test_evaluate import command
 
 
 @pytest.fixture(params=["evaluate", "calibrate"])
@@ -46,6 +48,15 @@ def test_too_little_text(run, saved, tmp_path, content):
     (tmp_path / "short.txt").write_text(content)
     with pytest.raises(ValueError, match="too little text"):
         run(saved("small"), text=tmp_path / "short.txt")
+
+
+def test_a_full_gpu(saved, monkeypatch, capsys):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("narrowcast._quality.runner.Runner.__enter__", fail)
+    status, _, errors = command(capsys, "evaluate", saved("small"), saved("small"))
+    assert status == 1 and "error: the GPU is out of memory" in errors
 
 
 def test_too_few_tokens(saved, tmp_path):

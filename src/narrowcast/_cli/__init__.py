@@ -53,6 +53,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _message(error: Exception) -> str | None:
     """What to tell the user, or None for a fault of the program's own, which needs its traceback."""
+    if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+        return "the GPU is out of memory: give --text and fewer --tokens, or set CUDA_VISIBLE_DEVICES= to use the CPU"
     if _is_out_of_memory(error):
         if limit := _address_space_limit():
             return f"out of memory: `ulimit -v` allows {size_text(limit)}; raise it, or use fewer threads"

@@ -1,9 +1,9 @@
 """Text that the model writes itself. Each run starts from a random token, and is sampled at temperature 1."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from narrowcast._errors import CheckpointError
@@ -19,6 +19,8 @@ _MOST_RUNS_AT_ONCE = 128
 _HOST_CACHE_BYTES = 4 << 30
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CACHED_LOGITS = 2**19
+_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN's attention is left out, since it makes a new plan for each length of the text."""
 
 
 def rows_in_cache(logits: Tensor) -> int:
@@ -48,7 +50,7 @@ def sampled_runs(model: LanguageModel, runner: Runner, tokens: int, seed: int) -
     at_once = _runs_at_once(runner, lengths[0])
     stage = Stage("Sampling text", ceiling_divide(len(lengths), at_once) * uniforms.shape[1])
     runs: list[Tensor] = []
-    with torch.no_grad(), nullcontext() if runner.device.type == "cuda" else _QuickAttention():
+    with torch.no_grad(), sdpa_kernel(_ANY_LENGTH) if runner.device.type == "cuda" else _QuickAttention():
         for some, numbers in zip(starts.split(at_once), uniforms.split(at_once), strict=True):
             runs += _continued(model, runner, some.to(runner.device), numbers, stage).cpu()
     return [run[: length + 1] for run, length in zip(runs, lengths, strict=True)]
