@@ -6,7 +6,6 @@ PYTHON has llm-compressor. Without it, the peer is left out. Each side calibrate
 of a whole process. All models are judged in the dtype that they are served in. It exits nonzero if a target is missed.
 """
 
-import argparse
 import json
 import random
 import subprocess
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import narrowcast as nc
 from benchmarks.quality import ours, targets
+from benchmarks.quality.options import model_parser
 from benchmarks.quality.results import Results
 from benchmarks.quality.texts import write_texts
 from narrowcast._checkpoint.sources.opening import open_model
@@ -130,11 +130,7 @@ class Bench:
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("--prose", type=Path, required=True, help="WikiText-2's validation text")
-    parser.add_argument("--folder", type=Path, required=True, help="for the models, which a rerun uses again")
-    parser.add_argument("--json", type=Path, required=True)
+    parser = model_parser(__doc__)
     parser.add_argument("--peer-python", type=Path)
     parser.add_argument("--schemes", nargs="*", default=list(OPTIONS), choices=list(OPTIONS))
     parser.add_argument("--no-bits", action="store_true", help="leave out --bits")

@@ -6,7 +6,6 @@ The importance matrix comes from 32,768 tokens of WikiText. llama-perplexity sco
 needs 26 MB of disk for each. It exits nonzero if a target is missed.
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 import narrowcast as nc
 from benchmarks.gguf_model import CHUNK_TOKENS, perplexity, quality
 from benchmarks.quality import ours, targets
+from benchmarks.quality.options import model_parser
 from benchmarks.quality.results import Results
 from benchmarks.quality.texts import write_texts
 
@@ -53,11 +53,7 @@ def make_files(arguments, calibration_text):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("--prose", type=Path, required=True, help="WikiText-2's validation text")
-    parser.add_argument("--folder", type=Path, required=True, help="for the models, which a rerun uses again")
-    parser.add_argument("--json", type=Path, required=True)
+    parser = model_parser(__doc__)
     parser.add_argument("--tools", type=Path, required=True, help="the folder of llama.cpp's programs")
     parser.add_argument("--chunks", type=int, default=60, help=f"of each text, with {CHUNK_TOKENS} tokens each")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
