@@ -84,6 +84,15 @@ def test_each_layers_cost_is_near_the_kl_of_changing_it_alone(saved, text, conve
     assert min(ratios) > 0.4 and max(ratios) < 2 and 0.85 < sum(ratios) / len(ratios) < 1.15
 
 
+def test_costs_from_few_runs_are_near_those_from_many(saved, text, converted):
+    source = saved("llama")
+    output = converted(source, "nvfp4")
+    few, many = (comparing.compare_models(source, output, text, tokens, True)["layers"] for tokens in (512, 4096))
+    # No attention follows these, so cutting a run up leaves nothing out.
+    ratios = [few[name] / many[name] for name in many if "layers.1.mlp" in name]
+    assert len(ratios) == 3 and min(ratios) > 0.5 and max(ratios) < 2
+
+
 def test_its_text_is_not_that_of_calibration(saved, converted, monkeypatch):
     from narrowcast._quality import calibration, sampling
 

@@ -22,6 +22,7 @@ from narrowcast._quality.sampling import draw
 from narrowcast._quality.texts import batches, count_tokens
 
 _BATCH_TOKENS = 1024
+_LEAST_SAMPLES = 32
 _SEED = 2
 
 
@@ -36,25 +37,31 @@ class Change(NamedTuple):
 Changes: TypeAlias = Callable[[Site], Iterable[Change]]
 
 
+def _stretch(run_length: int, tokens: int) -> int:
+    """How many tokens make one sample. Few runs are cut up: that is far less noisy, but reads low."""
+    longest = max(tokens // _LEAST_SAMPLES, 1)
+    return max(length for length in range(1, min(run_length, longest) + 1) if run_length % length == 0)
+
+
 def estimated_costs(runner: Runner, runs: Sequence[Tensor], changes_at: Changes) -> dict[Hashable, float]:
     """In nats for each token, by label."""
     totals: dict[Hashable, Tensor] = defaultdict(int)
     # Adding this to the embeddings makes torch keep the graph, though no weight needs a gradient.
     anchor = torch.zeros((), dtype=runner.dtype, device=runner.device, requires_grad=True)
 
-    def on_gradient(site: Site, inputs: Tensor, own_share: Any, run_length: int, gradient: Tensor) -> None:
+    def on_gradient(site: Site, inputs: Tensor, own_share: Any, stretch: int, gradient: Tensor) -> None:
         gradient = own_share(gradient).reshape(len(inputs), -1)
         for label, first_row, difference in changes_at(site):
             moved = inputs @ difference.to(inputs).T
             along = (moved.float() * gradient[:, first_row : first_row + len(difference)]).sum(1)
-            totals[label] += along.view(-1, run_length).sum(1).square().sum()
+            totals[label] += along.view(-1, stretch).sum(1).square().sum()
 
     def on_product(batch: Tensor, product: Product) -> None:
         if product.outputs.requires_grad and product.inputs.numel():
             inputs = product.inputs.detach().reshape(-1, product.inputs.shape[-1])
             # An expert gets a few scattered tokens, and nothing tells their runs. Each then counts as a sample.
-            run_length = batch.shape[1] if len(inputs) == batch.numel() else 1
-            product.outputs.register_hook(partial(on_gradient, product.site, inputs, product.own_share, run_length))
+            stretch = _stretch(batch.shape[1], tokens) if len(inputs) == batch.numel() else 1
+            product.outputs.register_hook(partial(on_gradient, product.site, inputs, product.own_share, stretch))
 
     tokens, generator = count_tokens(runs), torch.Generator().manual_seed(_SEED)
     stage = Stage("Measuring each layer's cost", tokens)
