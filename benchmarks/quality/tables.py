@@ -83,7 +83,7 @@ def quality_gguf():
 def quality_hardware():
     run, rows = recorded.read("quality/calibration-135M")["runs"][-1], _rows("calibration-135M")
     versions = f"torch {run['versions']['torch']} and llm-compressor {rows['nvfp4, llm-compressor']['version']}"
-    return f"All ran on the CPU, with {versions}: {described_processor(run)}. The commit is {run['commit']}."
+    return f"All ran on the CPU, with {versions}: {described_processor(run)}.\nThe raw results have each run's commit."
 
 
 def relative_kl(rows, label, rule, models=None):
