@@ -64,13 +64,13 @@ def _matrices(tensor: StoredTensor) -> Iterator[Matrix]:
     pieces: list[Quantized] = []
     for storage in tensor.pieces:
         for window in areas(storage.grid):
-            pieces.append(_read_piece(storage, window))
+            pieces.append(read_piece(storage, window))
             if sum(piece.shape[0] for piece in pieces) == tensor.grid.rows:
                 yield tuple(pieces)
                 pieces = []
 
 
-def _read_piece(storage: Storage, window: Window) -> Quantized:
+def read_piece(storage: Storage, window: Window) -> Quantized:
     assert storage.scheme
     scheme, arrays = storage.scheme, storage.read_parts(window)
     if scheme.two_level and storage.divides:

@@ -40,7 +40,7 @@ class Calibrator:
         if self._tokens < LEAST_TOKENS:
             raise ValueError(f"--tokens {self._tokens} is too little text: calibration needs at least {LEAST_TOKENS}")
         self._model = LanguageModel(job.source)
-        self._transfers = {each.source.name: each for each in job.plans[0].transfers if each.action == "quantize"}
+        self._transfers = job.plans[0].quantized
         if not self._transfers:
             raise self._model.source.fault("keeps all its codes, so there is nothing to calibrate: use the wide model")
         self._budget = Budget(job, calibration.bits, replan) if calibration.bits else None

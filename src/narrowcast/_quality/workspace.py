@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from narrowcast._api.blocks import dequantize
-from narrowcast._api.quantized import Quantized, unchecked_quantized
-from narrowcast._arrays.torch import from_numpy
+from narrowcast._api.quantized import Quantized
 from narrowcast._checkpoint.containers.base import Entry
 from narrowcast._checkpoint.containers.reading import read_header
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER
@@ -21,6 +20,7 @@ from narrowcast._checkpoint.disk.flushing import flush
 from narrowcast._checkpoint.tensors.storage import Storage, scaled_storage
 from narrowcast._checkpoint.tensors.windows import Window
 from narrowcast._modules.matrices import Tensor
+from narrowcast._modules.weight_reading import read_piece
 from narrowcast._spec.parts import parts_of
 
 
@@ -82,11 +82,5 @@ class Workspace:
 
 def decoded_matrix(codes: Storage, matrix: int, device: Any) -> Tensor:
     """In float32. The codes travel to the device packed."""
-    scheme, (_, rows, columns) = codes.scheme, codes.grid
-    assert scheme
-    arrays = codes.read_parts(Window(matrix, range(rows), range(columns)))
-    parts = {
-        part.name: from_numpy(arrays[part.name].reshape(part.shape(scheme, (rows, columns))), device)
-        for part in parts_of(scheme)
-    }
-    return dequantize(unchecked_quantized(scheme, (rows, columns), parts))
+    _, rows, columns = codes.grid
+    return dequantize(read_piece(codes, Window(matrix, range(rows), range(columns))).to(device))

@@ -1,6 +1,6 @@
 """`--bits`: which layers may be raised to which wider schemes, and which of those raises the bits go to."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple, TypeAlias
@@ -91,7 +91,7 @@ class Budget:
         return trial if trial.layout == self._job.layout else None
 
     def _add_options(self, scheme: Scheme, trial: Job) -> None:
-        planned = _quantized(trial)
+        planned = trial.plans[0].quantized
         for options in self.layers:
             names = [transfer.source.name for transfer in options[0].transfers]
             if all(name in planned for name in names):
@@ -128,13 +128,9 @@ def average_bits(job: Job) -> float:
     return 8 * nbytes / values
 
 
-def _quantized(job: Job) -> Mapping[str, Transfer]:
-    return {transfer.source.name: transfer for transfer in job.plans[0].transfers if transfer.action == "quantize"}
-
-
 def _raisable_layers(job: Job) -> Iterator[list[Transfer]]:
     """Those that get new codes, and that no `--set` names. An embedding's cost is not measured, so it stays."""
-    component, request, planned = job.plans[0].component, job.request, _quantized(job)
+    component, request, planned = job.plans[0].component, job.request, job.plans[0].quantized
     named = {name for glob, _ in request.overrides for name in component.matching(glob)}
     # Without --for, an engine may yet be asked to load it.
     fuses = not request.mixes and (not request.runtime or request.runtime.is_engine)

@@ -10,6 +10,7 @@ from narrowcast._checkpoint.containers.reading import Array
 from narrowcast._checkpoint.convert.component import Component
 from narrowcast._checkpoint.convert.job import Job
 from narrowcast._checkpoint.convert.transfer import Transfer
+from narrowcast._checkpoint.convert.warnings import first_and_count
 from narrowcast._checkpoint.gguf.imatrix import read_imatrix
 from narrowcast._checkpoint.gguf.metadata import EMBEDDING, HEAD
 from narrowcast._checkpoint.gguf.placements import Slot, placements
@@ -25,10 +26,8 @@ def with_importance(job: Job, path: Path) -> Job:
     """The job, with a weighted search for each tensor that the file has sums for."""
     sums, plan = read_imatrix(path), job.plans[0]
     slots = _slots(plan.component)
-    quantized = [transfer for transfer in plan.transfers if transfer.action == "quantize"]
     weighted, missing = {}, []
-    for transfer in quantized:
-        name = transfer.source.name
+    for name, transfer in plan.quantized.items():
         if name in slots and slots[name][0].name in sums:
             weighted[name] = replace(transfer, importance=_importance(transfer, slots[name], sums, path))
         elif name not in slots or slots[name][0].name not in (EMBEDDING, HEAD):
@@ -41,8 +40,9 @@ def with_importance(job: Job, path: Path) -> Job:
         return [weighted.get(transfer.source.name, transfer) for transfer in transfers]
 
     shards = [replace(shard, transfers=changed(shard.transfers)) for shard in plan.shards]
-    more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-    notes = [f"{path.name} has no entry for {missing[0]}{more}, so all their columns count alike"] if missing else []
+    notes = []
+    if missing:
+        notes.append(f"{path.name} has no entry for {first_and_count(missing)}, so all their columns count alike")
     plan = replace(plan, transfers=changed(plan.transfers), shards=shards)
     return replace(job, plans=[plan], notes=[*job.notes, *notes])
 

@@ -38,6 +38,11 @@ class FilePlan:
     new_format: Format | None
     """The config's dtype, if it changes."""
 
+    @property
+    def quantized(self) -> dict[str, Transfer]:
+        """The transfers that make new codes, by the names of their sources."""
+        return {transfer.source.name: transfer for transfer in self.transfers if transfer.action == "quantize"}
+
 
 def make_plan(component: Component, assignment: Assignment, container: Container) -> FilePlan:
     source, outcome = component.source, assignment.outcome

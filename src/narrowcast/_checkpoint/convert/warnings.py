@@ -21,7 +21,7 @@ _LARGE_ERROR = 0.05
 _LARGE_TENSOR_ERROR = 0.1
 
 
-def _first_and_count(names: Sequence[str]) -> str:
+def first_and_count(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
@@ -40,7 +40,7 @@ def plan_warnings(job: Job) -> Iterator[str]:
         if names := [transfer.source.name for transfer in transfers if not transfer.is_searched]:
             yield (
                 f"--rule best searches only blocks of up to {LARGEST_SEARCHED_BLOCK} values, "
-                f"so the default rule was used for {_first_and_count(names)}"
+                f"so the default rule was used for {first_and_count(names)}"
             )
     if isinstance(job.source, Pipeline):
         yield from job.source.notes
@@ -53,14 +53,14 @@ def calibration_warnings(job: Job) -> Iterator[str]:
     if calibration and (asked := calibration.tokens) and (found := findings.summary.get("tokens", asked)) < asked:
         yield f"the text has only {found} of the {asked} tokens that were asked for"
     for reason in dict.fromkeys(findings.fallbacks.values()):
-        yield f"{_first_and_count([name for name, each in findings.fallbacks.items() if each == reason])}: {reason}"
+        yield f"{first_and_count([name for name, each in findings.fallbacks.items() if each == reason])}: {reason}"
 
 
 def _axis_warnings(plan: FilePlan) -> Iterator[str]:
     model = plan.component.model
     stacks = [t for t in plan.assignment.transfers if t.action == "quantize" and model.role(t.source) == Role.EXPERTS]
     if unknown := [transfer for transfer in stacks if model.is_transposed(transfer.source) is None]:
-        names = _first_and_count([transfer.source.name for transfer in unknown])
+        names = first_and_count([transfer.source.name for transfer in unknown])
         order = "(expert, inputs, outputs)" if unknown[0].output.transposed else "(expert, outputs, inputs)"
         yield (f"the axis order of {names} cannot be known from the shapes or the config, and was taken as {order}")
 
@@ -86,13 +86,13 @@ def _dropped_settings(plan: FilePlan) -> Iterator[str]:
     if names := [entry.name for entry in component.checkpoint.calibration if entry.name not in carried]:
         yield (
             "the output has no use for these activation and KV cache scales, so they are dropped: "
-            + _first_and_count(names)
+            + first_and_count(names)
         )
     elif not plan.assignment.recipe.request.activations:
         declared = component.source_activations
         weight_only = [name for name, group in outcome.group_of.items() if group.activations == WEIGHT_ONLY]
         if names := [name for name in weight_only if declared.get(name, WEIGHT_ONLY) != WEIGHT_ONLY]:
-            yield f"the source quantizes activations and the output does not, for {_first_and_count(names)}"
+            yield f"the source quantizes activations and the output does not, for {first_and_count(names)}"
 
 
 def _model_warnings(plan: FilePlan) -> Iterator[str]:
@@ -100,7 +100,7 @@ def _model_warnings(plan: FilePlan) -> Iterator[str]:
     model = outcome.model
     if split := [parent.rstrip(".") for parent, _ in outcome.split_scales]:
         yield (
-            f"the fused layers in {_first_and_count(split)} have different tensor scales in the source, and keep them; "
+            f"the fused layers in {first_and_count(split)} have different tensor scales in the source, and keep them; "
             "engines that fuse them need one: --for vllm or --for sglang quantizes them again"
         )
     if plan.new_format and plan.new_format != encoding:
