@@ -37,6 +37,7 @@ class Bench:
         self.model, self.folder, self.peer_python = arguments.model, arguments.folder, arguments.peer_python
         self.folder.mkdir(parents=True, exist_ok=True)
         self.results, self.texts = Results(arguments.json), write_texts(arguments.prose, self.folder)
+        self._sampling_seconds = None
 
     def _is_made(self, row):
         return self.results.has(row, "prose") or (self.results.has(row, "made") and (self.folder / row).exists())
@@ -49,7 +50,7 @@ class Bench:
     def _calibrate(self, row, to, *words, is_timed=False):
         if self._is_made(row):
             return
-        if is_timed:
+        if is_timed and self._sampling_seconds is None:
             (self.folder / "sampled.pt").unlink(missing_ok=True)
         seconds, output = self._timed(
             ours.command(self.folder, "convert", self.model, self.folder / row, "--to", to, *words)
@@ -57,6 +58,11 @@ class Bench:
         report = json.loads(output)
         found = report["calibration"]
         raised = {name: report["tensors"][name]["to"].split()[0] for name in found["raised"]}
+        if is_timed:
+            # Every scheme has the same text. It is sampled once, and that time counts for each.
+            self._sampling_seconds = self._sampling_seconds or found["seconds"]["sampling"]
+            seconds += self._sampling_seconds - found["seconds"]["sampling"]
+            found["seconds"]["sampling"] = self._sampling_seconds
         times = {"seconds": seconds, **{f"{step} seconds": each for step, each in found["seconds"].items()}}
         self.results.record(row, made=True, bits=found["bits"], raised=raised, **(times if is_timed else {}))
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality.ours FILE convert ...
 
-The seed is fixed, so only the time changes. A run that is timed starts with no file.
+The seed is fixed, so only the time changes. The first run that is timed starts with no file.
 """
 
 import sys

@@ -36,14 +36,14 @@ def nearest_finder(q):
 
 
 def gptq(weight, moments, nearest):
-    """With the inverse of H, in float64; and then two sweeps of coordinate descent."""
+    """With the inverse of H, in float64; and then a sweep of coordinate descent."""
     order = np.argsort(-moments.diagonal(), kind="stable")
     upper = np.linalg.cholesky(np.linalg.inv(moments[np.ix_(order, order)])).T
     work, result = weight[:, order].astype(np.float64), np.empty(weight.shape)
     for place, column in enumerate(order):
         result[:, column] = nearest(column, work[:, place])
         work[:, place:] -= np.outer((work[:, place] - result[:, column]) / upper[place, place], upper[place, place:])
-    for column in [*order, *order]:
+    for column in order:
         step = (weight - result) @ moments[column] / moments[column, column]
         result[:, column] = nearest(column, result[:, column] + step)
     return result, upper.diagonal()[np.argsort(order)] ** -2

@@ -13,6 +13,7 @@ from narrowcast._checkpoint.convert.job import Job
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._modules.matrices import Tensor
 from narrowcast._quality.costs import Change, estimated_costs
+from narrowcast._quality.first_tokens import first_token_importance
 from narrowcast._quality.language_model import LanguageModel
 from narrowcast._quality.layerwise import Layerwise, Observation, Target
 from narrowcast._quality.matching import Matcher, read_rows
@@ -26,9 +27,11 @@ from narrowcast._spec.schemes import Scheme
 from narrowcast._version import __version__
 
 _USUAL_TOKENS, _LEAST_OF_A_TEXT = 32768, 512
-_TOKENS_FOR_COSTS = 8192
+_TOKENS_FOR_COSTS, _TOKENS_FOR_FIRSTS = 8192, 2048
 _SEED = 0
 _NOT_IN_MODEL = "transformers' model does not hold it as one matrix, so it has ordinary codes"
+
+_NO_GRADIENTS = "the model's backward pass failed, so first tokens counted as any other"
 
 
 class Calibrator:
@@ -60,7 +63,10 @@ class Calibrator:
             started = time.perf_counter()
             runs = self._text_runs or self._sampled_runs(runner, workspace)
             seconds = {"sampling": time.perf_counter() - started}
-            layerwise = Layerwise(runner, runs, workspace)
+            started = time.perf_counter()
+            first_tokens = _first_tokens(runner, runs, workspace)
+            seconds["gradients"] = time.perf_counter() - started
+            layerwise = Layerwise(runner, runs, first_tokens or {}, workspace)
             observations = layerwise.calibrate(targets)
             transfers = dict(self._transfers)
             raised: dict[str, Scheme] = {}
@@ -69,6 +75,8 @@ class Calibrator:
                 for scheme, chosen in self._budget.spend(lambda transfer: costs.get(key_of(transfer), 0.0)):
                     transfers |= {transfer.source.name: transfer for transfer in chosen}
                     raised |= {transfer.source.name: scheme for transfer in chosen if scheme}
+        if first_tokens is None:
+            fallbacks |= dict.fromkeys(observations, _NO_GRADIENTS)
         fallbacks |= {name: each.fallback for name, each in observations.items() if each.fallback}
         return Findings(
             raised=raised,
@@ -127,6 +135,22 @@ def _is_embedding(runner: Runner, site: Site) -> bool:
     return any(isinstance(module, torch.nn.Embedding) for module, _ in runner.weights[site.weight].places)
 
 
+def _some_runs(runs: Sequence[Tensor], tokens: int) -> Sequence[Tensor]:
+    return runs[:: max(count_tokens(runs) // tokens, 1)]
+
+
+def _first_tokens(runner: Runner, runs: Sequence[Tensor], workspace: Workspace) -> dict[Site, float] | None:
+    """Their importance. None if the backward pass fails, as it does for a kernel with no gradient, or out of memory."""
+    if (earlier := workspace.recall("first tokens")) is not None:
+        return {Site(*site): importance for site, importance in earlier}
+    try:
+        found = first_token_importance(runner, _some_runs(runs, _TOKENS_FOR_FIRSTS))
+    except RuntimeError:
+        return None
+    workspace.remember("first tokens", list(found.items()))
+    return found
+
+
 def _costs(runner: Runner, runs: Sequence[Tensor], targets: Sequence[Target], workspace: Workspace) -> dict[str, float]:
     """What each tensor's calibrated codes cost in KL, under each scheme that it may get. They are by `key_of`."""
     receipt = digest("costs", [key_of(transfer) for target in targets for transfer in target.transfers])
@@ -144,7 +168,7 @@ def _costs(runner: Runner, runs: Sequence[Tensor], targets: Sequence[Target], wo
             for key, codes in options:
                 yield Change(key, first_row, decoded_matrix(codes, matrix, runner.device).sub_(original))
 
-    some_runs = runs[:: max(count_tokens(runs) // _TOKENS_FOR_COSTS, 1)]
+    some_runs = _some_runs(runs, _TOKENS_FOR_COSTS)
     costs = {str(key): cost for key, cost in estimated_costs(runner, some_runs, changes_at).items()}
     workspace.remember(receipt, costs)
     return costs

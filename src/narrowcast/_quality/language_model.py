@@ -14,7 +14,6 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from narrowcast._checkpoint.containers.gguf_values import Encoded
 from narrowcast._checkpoint.convert.notes import warnings_into
 from narrowcast._checkpoint.gguf.reading import as_hugging_face, check_decodable, read_any_checkpoint
 from narrowcast._checkpoint.layouts.activations import WEIGHT_ONLY
@@ -83,7 +82,7 @@ class LanguageModel:
                     f"has a tokenizer that transformers cannot load by itself, and --text needs one: {cause}"
                 ) from error
 
-    @property
+    @cached_property
     def has_tokenizer(self) -> bool:
         try:
             return self.tokenizer is not None
@@ -107,9 +106,8 @@ class LanguageModel:
             return
         documents = {CONFIG_FILE: source.config}
         if with_tokenizer and isinstance(source, GgufSource):
-            values = {key: value for key, value in source.values.items() if not isinstance(value, Encoded)}
             with warnings_into([]):
-                documents |= tokenizer_files(values)
+                documents |= tokenizer_files(source.decoded_values)
         with tempfile.TemporaryDirectory() as name:
             for file, document in documents.items():
                 path = Path(name, file)

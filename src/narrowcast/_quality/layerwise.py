@@ -7,6 +7,7 @@ and a rerun can pass over the blocks that are done.
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from narrowcast._checkpoint.tensors.windows import Window
 from narrowcast._modules.matrices import Tensor
 from narrowcast._progress import Stage
 from narrowcast._quality.matching import Match, read_rows
-from narrowcast._quality.products import Product, Site, Watcher
+from narrowcast._quality.products import ByInput, Product, Site, Watcher
 from narrowcast._quality.rounding import Factors, rounded
 from narrowcast._quality.runner import Runner, quick_dtype
 from narrowcast._quality.statistics import UNSEEN, Statistics
@@ -61,8 +62,11 @@ def _is_chain(runner: Runner, tokens: Tensor) -> bool:
 
 
 class Layerwise:
-    def __init__(self, runner: Runner, runs: Sequence[Tensor], workspace: Workspace) -> None:
-        self._runner, self._workspace = runner, workspace
+    def __init__(
+        self, runner: Runner, runs: Sequence[Tensor], first_tokens: Mapping[Site, float], workspace: Workspace
+    ) -> None:
+        """`first_tokens` has their importance."""
+        self._runner, self._first_tokens, self._workspace = runner, first_tokens, workspace
         self._batches = [batch[:, :-1] for batch in batches(runs, _BATCH_TOKENS)]
         self._carried: list[Any] = [None] * len(self._batches)
         self._is_chain = _is_chain(runner, self._batches[0][:1, :4])
@@ -97,26 +101,23 @@ class Layerwise:
         """Run one block on all the text."""
         started, runner = time.perf_counter(), self._runner
         weights = {match.site.weight for target in targets for match in target.matches}
-        statistics: dict[Site, Statistics] = {}
-        latest: tuple[Tensor, Statistics | None] = (None, None)
+        statistics = ByInput(lambda site: Statistics(self._first_tokens.get(site, 1.0)))
 
-        def on_product(product: Product) -> None:
-            nonlocal latest
+        def on_product(tokens: Tensor, product: Product) -> None:
             if product.site.weight not in weights or not product.inputs.numel():
                 return
-            shared = latest[1] if product.inputs is latest[0] and product.site.matrix == 0 else None
-            own = statistics.setdefault(product.site, shared or Statistics())
-            if own is not shared:
-                own.add(product.inputs)
-            latest = product.inputs, own
+            own, is_new = statistics.of(product)
+            if is_new:
+                own.add(product.inputs, product.run_length(tokens))
 
         carries_on = self._is_chain and block < len(runner.blocks)
-        with runner.holding(block), Watcher(runner, on_product):
+        with runner.holding(block):
             for index, tokens in enumerate(self._batches):
-                output = runner.run_only(block, tokens, self._carried[index])
+                with Watcher(runner, partial(on_product, tokens)):
+                    output = runner.run_only(block, tokens, self._carried[index])
                 self._carried[index] = output if carries_on else None
         self._count("statistics", started)
-        return statistics
+        return statistics.by_site
 
     def _rounded(self, targets: Sequence[Target], statistics: dict[Site, Statistics]) -> dict[str, Observation]:
         started, observations = time.perf_counter(), {}
@@ -146,7 +147,8 @@ class Layerwise:
         assert scheme
         for index, each in enumerate(factors):
             weight = read_rows(transfer, index)
-            finite_maximum(transfer.source, weight.numpy())
+            if (transfer.source.name, index) not in maxima:
+                maxima[transfer.source.name, index] = finite_maximum(transfer.source, weight.numpy())
             weight, multiplier = weight.to(self._runner.device), _multiplier(transfer, index, maxima)
             if each:
                 yield rounded(weight, scheme, each, quick_dtype(torch.bfloat16, weight.device), multiplier)

@@ -6,7 +6,7 @@ weight by its address.
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,6 +20,8 @@ _INPUT_POSITIONS = {
     torch.addmm: 1,
 }
 """The weight is the next argument."""
+
+_Record = TypeVar("_Record")
 
 
 class Site(NamedTuple):
@@ -43,6 +45,29 @@ class Product(NamedTuple):
     outputs: Tensor
     own_share: Callable[[Tensor], Tensor]
     """Takes this site's from `outputs`, or from their gradient, with one output in each column."""
+
+    def run_length(self, tokens: Tensor) -> int | None:
+        """None unless the inputs have a row for each of a batch's tokens. An expert gets a scattered few."""
+        return tokens.shape[1] if self.inputs.shape[:-1].numel() == tokens.numel() else None
+
+
+class ByInput(Generic[_Record]):
+    """A record for each site. Sites that read one input, as attention's three projections do, share one."""
+
+    def __init__(self, make: Callable[[Site], _Record]) -> None:
+        self.by_site: dict[Site, _Record] = {}
+        self._make = make
+        self._latest: tuple[Tensor, _Record | None] = (None, None)
+
+    def of(self, product: Product) -> tuple[_Record, bool]:
+        """The site's record, and whether these inputs are new to it."""
+        inputs, record = self._latest
+        shared = record if product.inputs is inputs and product.site.matrix == 0 else None
+        if product.site not in self.by_site:
+            self.by_site[product.site] = shared or self._make(product.site)
+        own = self.by_site[product.site]
+        self._latest = product.inputs, own
+        return own, own is not shared
 
 
 class Watcher(TorchFunctionMode):  # type: ignore[misc]

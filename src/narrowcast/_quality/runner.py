@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from narrowcast._arrays.adoption import adopt
 from narrowcast._modules.matrices import Tensor
@@ -129,8 +130,16 @@ class Runner:
     def _run_block(self, index: int, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self._only is not None and index < self._only and self._carried is not None:
             return self._carried
-        with self.holding(index):
-            output = forward(*arguments, **options)
+
+        def run(*arguments: Any) -> Any:
+            with self.holding(index):
+                return forward(*arguments, **options)
+
+        if torch.is_grad_enabled() and index not in self._held:
+            # The graph would hold a copy of every block's weights. So the backward pass runs each block again.
+            output = checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False)
+        else:
+            output = run(*arguments)
         if index == self._only:
             raise _Finished(output)
         return output

@@ -16,6 +16,8 @@ _SHRINKAGE = 0.15
 hold less well on other text. The usual damping, a share of the mean diagonal, lets a few huge inputs drown the rest."""
 _FLOOR = 0.005
 """This share of the median diagonal entry is added too, so that a faint column does not take up huge errors."""
+_FIRST_TOKENS_SHRINKAGE = 1e-4
+"""First tokens are much alike in every text, so theirs only has to outweigh float32's errors."""
 _RETRIES = (1, 4, 16)
 
 UNSEEN = "it saw too few tokens to be calibrated, and has ordinary codes"
@@ -28,15 +30,26 @@ _DEAD_COLUMNS = "some of its columns never saw an input, and were rounded to nea
 class Statistics:
     """The sum of x' x. Weights that read one input share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_token_importance: float = 1.0) -> None:
+        self._first_token_importance = first_token_importance
+        self._firsts: list[Tensor] = []
         self._held: list[Tensor] = []
         self._moments: Tensor = None
         self._largest: Tensor = None
         self._tokens: Tensor = 0
 
-    def add(self, inputs: Tensor) -> None:
+    def add(self, inputs: Tensor, run_length: int | None = None) -> None:
+        """With a `run_length`, the inputs are those of whole runs, and each run's first is kept apart."""
         # A copy, since the model may go on to change its own in place.
-        self._held.append(inputs.reshape(-1, inputs.shape[-1]).clone())
+        inputs = inputs.reshape(-1, inputs.shape[-1]).clone()
+        largest = inputs.abs().amax(1)
+        # Some models give every token to every expert, as zeros.
+        self._tokens = self._tokens + largest.count_nonzero()
+        self._largest = largest.max() if self._largest is None else largest.max().maximum(self._largest)
+        if run_length:
+            self._firsts.append(inputs[::run_length].to(torch.float32, copy=True))
+            inputs[::run_length] = 0
+        self._held.append(inputs)
         if sum(map(len, self._held)) >= max(_HELD_ROWS, inputs.shape[-1] // 2):
             self._moments = self._summed()
             self._held = []
@@ -45,10 +58,6 @@ class Statistics:
         if not self._held:
             return self._moments
         inputs = self._held[0] if len(self._held) == 1 else torch.cat(self._held)
-        largest = inputs.abs().amax(1)
-        # Some models give every token to every expert, as zeros.
-        self._tokens = self._tokens + largest.count_nonzero()
-        self._largest = largest.max() if self._largest is None else largest.max().maximum(self._largest)
         # The sums would overflow float16.
         inputs = inputs.float() if inputs.dtype == torch.float16 else inputs
         products = inputs.T @ inputs
@@ -63,7 +72,7 @@ class Statistics:
         if tokens < LEAST_TOKENS:
             return None, UNSEEN
         # No entry is larger than the diagonal's.
-        if not moments.diagonal().isfinite().all():
+        if not (moments.diagonal().isfinite().all() and self._largest.isfinite()):
             return None, _NOT_FINITE
         diagonal = moments.diagonal().clone()
         is_dead = diagonal == 0
@@ -72,9 +81,12 @@ class Statistics:
         median = diagonal[~is_dead].median()
         # A dead column counts as an ordinary one that has nothing to do with the others.
         diagonal = diagonal.where(~is_dead, median)
+        firsts = torch.cat([moments[:0], *self._firsts]) * self._first_token_importance**0.5
+        moments.addmm_(firsts.T, firsts)
+        of_firsts = firsts.square().sum(0)
+        damping = diagonal * (_SHRINKAGE + len(moments) / tokens) + of_firsts * _FIRST_TOKENS_SHRINKAGE
         for factor in _RETRIES:
-            shrinkage = factor * (_SHRINKAGE + len(moments) / tokens)
-            moments.diagonal().copy_(diagonal * (1 + shrinkage) + _FLOOR * median)
+            moments.diagonal().copy_(diagonal + of_firsts + factor * damping + _FLOOR * median)
             if factors := factored(moments):
                 is_damped = factor > 1 or tokens < len(moments)
                 return factors, _DAMPED if is_damped else _DEAD_COLUMNS if is_dead.any() else None

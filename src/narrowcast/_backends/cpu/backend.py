@@ -18,6 +18,7 @@ from narrowcast._backends.cpu.target import Processor
 from narrowcast._backends.cpu.threads import JOB_FIELDS, Pool
 from narrowcast._backends.locking import tracing_lock
 from narrowcast._ir.memory import Kernel
+from narrowcast._kernels.blocks.compensation import RoundPanel
 from narrowcast._kernels.linear.product import Product, Sizes
 from narrowcast._kernels.linear.repair import Repair
 from narrowcast._kernels.linear.staging import Staging
@@ -30,6 +31,7 @@ _ProductWork: TypeAlias = Staging | Multiply | Repair
 
 _CACHE_LINE = 64
 _ELEMENTS_PER_THREAD = 2**16
+_PANEL_ROWS_PER_THREAD = 128
 _LARGEST_CHUNK = 2**20
 """Two megabytes of 16-bit values: threads that fault on one huge page would wait for each other."""
 
@@ -43,6 +45,18 @@ def _scratch(size: int) -> tuple[object, int]:
     """What keeps the memory alive, and its address. A vector that lay across two cache lines would take two loads."""
     owner = ctypes.c_char.from_buffer(bytearray(size + _CACHE_LINE))
     return owner, (ctypes.addressof(owner) + _CACHE_LINE - 1) & -_CACHE_LINE
+
+
+def _job_between_products(
+    memory: Memory, items: int, most_threads: int
+) -> tuple[Callable[[bytes], None], int, int, int]:
+    """What runs a job, and its chunk, workers and pool. It borrows the library's threads, which are still spinning."""
+    pool, threads = _pool(), 1 if _settings.this_thread.alone else min(_settings.threads, most_threads)
+    if threads > 1 and (team := memory.team()):
+        run, workers, source = pool.run_in_team, min(threads, team.size) - 1, team.start
+    else:
+        run, workers, source = pool.run, pool.workers(max(threads - 1, 0)), pool.address
+    return run, ceiling_divide(items, 4 * (workers + 1)), workers, source
 
 
 class CpuBackend(Backend[int]):
@@ -89,6 +103,13 @@ class CpuBackend(Backend[int]):
             job = as_words([chosen, items, chunk, workers, pool.address])
             run(pack_job(job, *map(address, arrays(operands)), geometry, *numbers(operands)))
 
+        def run_panel(operands: Operands) -> None:
+            start, *sharing = _job_between_products(memory, items, launch.elements // _PANEL_ROWS_PER_THREAD)
+            job = as_words([kernel, items, *sharing])
+            start(pack_job(job, *map(address, arrays(operands)), geometry, *numbers(operands)))
+
+        if isinstance(work, RoundPanel):
+            return run_panel
         return run_together if most_threads > 1 else run_alone
 
     def fuses_product(self, product: Product, rows: int, library_is_quick: bool) -> bool:
@@ -124,17 +145,12 @@ class CpuBackend(Backend[int]):
         self, work: _ProductWork, sizes: Sizes, memory: Memory, items: int, elements: int
     ) -> Callable[..., None]:
         """A function of the addresses of the work's buffers."""
-        kernel, pool, numbers = self._product_program(work), _pool(), as_words(sizes)
+        kernel, numbers = self._product_program(work), as_words(sizes)
         pack_job = struct.Struct(f"{JOB_FIELDS + len(work.buffers)}Q{len(numbers)}s").pack
         most_threads = min(items, elements // _ELEMENTS_PER_THREAD)
 
         def launch(*addresses: int) -> None:
-            threads = 1 if _settings.this_thread.alone else min(_settings.threads, most_threads)
-            if threads > 1 and (team := memory.team()):
-                run, workers, source = pool.run_in_team, min(threads, team.size) - 1, team.start
-            else:
-                run, workers, source = pool.run, pool.workers(max(threads - 1, 0)), pool.address
-            chunk = ceiling_divide(items, 4 * (workers + 1))
+            run, chunk, workers, source = _job_between_products(memory, items, most_threads)
             run(pack_job(kernel, items, chunk, workers, source, *addresses, numbers))
 
         return launch

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from narrowcast._checkpoint.containers.base import Container
-from narrowcast._checkpoint.containers.gguf_values import Encoded
 from narrowcast._checkpoint.containers.table import DEFAULT_CONTAINER
 from narrowcast._checkpoint.convert.advice import explained_verdict, refuse_unloadable
 from narrowcast._checkpoint.convert.assignment import Assignment, assign
@@ -190,10 +189,9 @@ def plan_job(source: Source | Pipeline, request: Request, file_container: Contai
 
 def _tokenizer_files(source: GgufSource, notes: list[str]) -> dict[str, Any]:
     """The weights are of use without them, since the original model's can be copied in."""
-    values = {key: value for key, value in source.values.items() if not isinstance(value, Encoded)}
     try:
         with warnings_into(notes):
-            return tokenizer_files(values)
+            return tokenizer_files(source.decoded_values)
     except CheckpointError as fault:
         notes.append(f"the output has no tokenizer, so copy in the original model's: {fault}")
         return {}
