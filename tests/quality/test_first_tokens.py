@@ -15,7 +15,7 @@ from tests.quality import models
 def test_it_is_the_kl_of_noise_at_the_first_token_over_that_at_another(saved, text):
     source, generator = saved("small"), torch.Generator().manual_seed(0)
     model, runs = models.loaded(source), models.runs_of(source, text, 128, 16)
-    reference, layer = models.log_probabilities(model, runs), model.model.layers[1]
+    reference, layers = models.log_probabilities(model, runs), model.model.layers
 
     def kl_of_noise(modules, positions):
         def add_noise(_, inputs, output):
@@ -27,22 +27,21 @@ def test_it_is_the_kl_of_noise_at_the_first_token_over_that_at_another(saved, te
             hook.remove()
         return kl
 
-    attention = layer.self_attn
+    attention = layers[1].self_attn
     groups = {
-        "self_attn.v_proj": [attention.q_proj, attention.k_proj, attention.v_proj],
-        "mlp.down_proj": [layer.mlp.down_proj],
+        "1.self_attn.v_proj": [attention.q_proj, attention.k_proj, attention.v_proj],
+        "1.mlp.down_proj": [layers[1].mlp.down_proj],
+        "2.mlp.down_proj": [layers[2].mlp.down_proj],
     }
     expected = {
         name: 15 * kl_of_noise(each, slice(1)) / kl_of_noise(each, slice(1, None)) for name, each in groups.items()
     }
-    assert expected["self_attn.v_proj"] > 8 * expected["mlp.down_proj"]
+    assert expected["1.self_attn.v_proj"] > 8 * expected["1.mlp.down_proj"]
     with Runner(model, chosen_device(), torch.float32) as runner:
         found = {site.weight: each for site, each in first_token_importance(runner, list(runs)).items()}
     for name, ratio in expected.items():
         # It is rounded to a power of two.
-        assert abs(np.log2(found[f"model.layers.1.{name}.weight"] / ratio)) < 0.75
-    # Nothing reads the last block's output but the token's own prediction.
-    assert found["model.layers.2.mlp.down_proj.weight"] == 1
+        assert abs(np.log2(found[f"model.layers.{name}.weight"] / ratio)) < 0.75
 
 
 @pytest.mark.parametrize("importance", [0, 0.125, 1024])
