@@ -51,8 +51,12 @@ def test_first_tokens_count_by_their_importance_and_are_not_damped(importance):
     inputs[:, 0] = 10 * torch.randn(48, generator=generator)
     gathered = Statistics(importance)
     gathered.add(inputs, 64)
+    examples = inputs[0, 0] + torch.randn(96, 1, 48, generator=generator)
+    gathered.add_firsts(examples)
     factors, note = gathered.settled
-    firsts, others = inputs[:, 0].double().numpy(), inputs[:, 1:].flatten(0, 1).double().numpy()
+    # The 128 examples stand for 32 runs.
+    firsts = torch.cat([inputs[:, 0], examples[:, 0]]).double().numpy() * (32 / 128) ** 0.5
+    others = inputs[:, 1:].flatten(0, 1).double().numpy()
     squares = (others**2).sum(0)
     damping = squares * (0.15 + 48 / 2048) + 0.005 * np.median(squares) + 1e-4 * importance * (firsts**2).sum(0)
     expected = others.T @ others + importance * firsts.T @ firsts + np.diag(damping)

@@ -13,7 +13,7 @@ from narrowcast._checkpoint.convert.job import Job
 from narrowcast._checkpoint.convert.transfer import Transfer
 from narrowcast._modules.matrices import Tensor
 from narrowcast._quality.costs import Change, estimated_costs
-from narrowcast._quality.first_tokens import first_token_importance
+from narrowcast._quality.first_tokens import FirstTokens, example_first_tokens, first_token_importance
 from narrowcast._quality.language_model import LanguageModel
 from narrowcast._quality.layerwise import Layerwise, Observation, Target
 from narrowcast._quality.matching import Matcher, read_rows
@@ -64,9 +64,10 @@ class Calibrator:
             runs = self._text_runs or self._sampled_runs(runner, workspace)
             seconds = {"sampling": time.perf_counter() - started}
             started = time.perf_counter()
-            first_tokens = _first_tokens(runner, runs, workspace)
+            importance = _first_tokens(runner, runs, workspace)
             seconds["gradients"] = time.perf_counter() - started
-            layerwise = Layerwise(runner, runs, first_tokens or {}, workspace)
+            examples = None if self._model.opening else example_first_tokens(runs)
+            layerwise = Layerwise(runner, runs, FirstTokens(importance or {}, examples), workspace)
             observations = layerwise.calibrate(targets)
             transfers = dict(self._transfers)
             raised: dict[str, Scheme] = {}
@@ -75,7 +76,7 @@ class Calibrator:
                 for scheme, chosen in self._budget.spend(lambda transfer: costs.get(key_of(transfer), 0.0)):
                     transfers |= {transfer.source.name: transfer for transfer in chosen}
                     raised |= {transfer.source.name: scheme for transfer in chosen if scheme}
-        if first_tokens is None:
+        if importance is None:
             fallbacks |= dict.fromkeys(observations, _NO_GRADIENTS)
         fallbacks |= {name: each.fallback for name, each in observations.items() if each.fallback}
         return Findings(

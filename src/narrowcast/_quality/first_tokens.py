@@ -5,8 +5,9 @@ later token: there it may count a thousandfold. In another layer its inputs are 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,24 @@ from narrowcast._modules.matrices import Tensor
 from narrowcast._quality.gradients import backpropagate
 from narrowcast._quality.products import ByInput, Product, Site
 from narrowcast._quality.runner import Runner
+
+_MOST_EXAMPLES, _TOKENS_PER_EXAMPLE = 2048, 16
+
+
+class FirstTokens(NamedTuple):
+    importance: Mapping[Site, float]
+    examples: Tensor | None
+    """A batch of runs that have one token each. There is none if the model's texts all open with the same token."""
+
+
+def example_first_tokens(runs: Sequence[Tensor]) -> Tensor:
+    """Tokens from all over the text.
+
+    The runs' own first tokens are too few. Fitted to those alone, a model can go wrong throughout a text that starts
+    with another, since attention then has nothing to rest on.
+    """
+    tokens = torch.cat(list(runs))
+    return tokens[:: max(len(tokens) // _MOST_EXAMPLES, _TOKENS_PER_EXAMPLE)][:_MOST_EXAMPLES, None]
 
 
 @dataclass

@@ -18,6 +18,7 @@ from narrowcast._checkpoint.convert.transfer import Transfer, finite_maximum, te
 from narrowcast._checkpoint.tensors.windows import Window
 from narrowcast._modules.matrices import Tensor
 from narrowcast._progress import Stage
+from narrowcast._quality.first_tokens import FirstTokens
 from narrowcast._quality.matching import Match, read_rows
 from narrowcast._quality.products import ByInput, Product, Site, Watcher
 from narrowcast._quality.rounding import Factors, rounded
@@ -62,12 +63,11 @@ def _is_chain(runner: Runner, tokens: Tensor) -> bool:
 
 
 class Layerwise:
-    def __init__(
-        self, runner: Runner, runs: Sequence[Tensor], first_tokens: Mapping[Site, float], workspace: Workspace
-    ) -> None:
-        """`first_tokens` has their importance."""
+    def __init__(self, runner: Runner, runs: Sequence[Tensor], first_tokens: FirstTokens, workspace: Workspace) -> None:
         self._runner, self._first_tokens, self._workspace = runner, first_tokens, workspace
         self._batches = [batch[:, :-1] for batch in batches(runs, _BATCH_TOKENS)]
+        if first_tokens.examples is not None:
+            self._batches.append(first_tokens.examples)
         self._carried: list[Any] = [None] * len(self._batches)
         self._is_chain = _is_chain(runner, self._batches[0][:1, :4])
         """If not, each block's pass has to start from the first block."""
@@ -101,14 +101,16 @@ class Layerwise:
         """Run one block on all the text."""
         started, runner = time.perf_counter(), self._runner
         weights = {match.site.weight for target in targets for match in target.matches}
-        statistics = ByInput(lambda site: Statistics(self._first_tokens.get(site, 1.0)))
+        statistics = ByInput(lambda site: Statistics(self._first_tokens.importance.get(site, 1.0)))
 
         def on_product(tokens: Tensor, product: Product) -> None:
             if product.site.weight not in weights or not product.inputs.numel():
                 return
-            own, is_new = statistics.of(product)
-            if is_new:
-                own.add(product.inputs, product.run_length(tokens))
+            (own, is_new), run_length = statistics.of(product), product.run_length(tokens)
+            if is_new and tokens is not self._first_tokens.examples:
+                own.add(product.inputs, run_length)
+            elif is_new and run_length:
+                own.add_firsts(product.inputs)
 
         carries_on = self._is_chain and block < len(runner.blocks)
         with runner.holding(block):
@@ -116,6 +118,8 @@ class Layerwise:
                 with Watcher(runner, partial(on_product, tokens)):
                     output = runner.run_only(block, tokens, self._carried[index])
                 self._carried[index] = output if carries_on else None
+        for each in statistics.by_site.values():
+            each.finish()
         self._count("statistics", started)
         return statistics.by_site
 

@@ -32,7 +32,9 @@ class Statistics:
 
     def __init__(self, first_token_importance: float = 1.0) -> None:
         self._first_token_importance = first_token_importance
+        self._runs = 0
         self._firsts: list[Tensor] = []
+        self._first_moments: Tensor = None
         self._held: list[Tensor] = []
         self._moments: Tensor = None
         self._largest: Tensor = None
@@ -47,12 +49,25 @@ class Statistics:
         self._tokens = self._tokens + largest.count_nonzero()
         self._largest = largest.max() if self._largest is None else largest.max().maximum(self._largest)
         if run_length:
-            self._firsts.append(inputs[::run_length].to(torch.float32, copy=True))
+            self._runs += len(inputs) // run_length
+            self.add_firsts(inputs[::run_length])
             inputs[::run_length] = 0
         self._held.append(inputs)
         if sum(map(len, self._held)) >= max(_HELD_ROWS, inputs.shape[-1] // 2):
             self._moments = self._summed()
             self._held = []
+
+    def add_firsts(self, inputs: Tensor) -> None:
+        """More examples of a first token. However many there are, together they count as one for each run."""
+        self._firsts.append(inputs.reshape(-1, inputs.shape[-1]).to(torch.float32, copy=True))
+
+    def finish(self) -> None:
+        """Sum the inputs that were held back. No input may be added after this."""
+        self._moments = self._summed()
+        if self._firsts:
+            firsts = torch.cat(self._firsts)
+            self._first_moments = (firsts.T @ firsts).mul_(self._first_token_importance * self._runs / len(firsts))
+        self._held, self._firsts = [], []
 
     def _summed(self) -> Tensor:
         if not self._held:
@@ -65,9 +80,10 @@ class Statistics:
 
     @cached_property
     def settled(self) -> tuple[Factors | None, str | None]:
-        """The factors, unless the statistics are of no use; and what to report. No input may be added after this."""
-        moments = self._summed()
-        self._held, self._moments = [], None
+        """The factors, unless the statistics are of no use; and what to report."""
+        self.finish()
+        moments, first_moments = self._moments, self._first_moments
+        self._moments = self._first_moments = None
         tokens = int(self._tokens)
         if tokens < LEAST_TOKENS:
             return None, UNSEEN
@@ -81,9 +97,11 @@ class Statistics:
         median = diagonal[~is_dead].median()
         # A dead column counts as an ordinary one that has nothing to do with the others.
         diagonal = diagonal.where(~is_dead, median)
-        firsts = torch.cat([moments[:0], *self._firsts]) * self._first_token_importance**0.5
-        moments.addmm_(firsts.T, firsts)
-        of_firsts = firsts.square().sum(0)
+        of_firsts = 0
+        if first_moments is not None:
+            of_firsts = first_moments.diagonal().clone()
+            moments += first_moments
+            del first_moments
         damping = diagonal * (_SHRINKAGE + len(moments) / tokens) + of_firsts * _FIRST_TOKENS_SHRINKAGE
         for factor in _RETRIES:
             moments.diagonal().copy_(diagonal + of_firsts + factor * damping + _FLOOR * median)
