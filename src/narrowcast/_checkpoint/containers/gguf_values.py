@@ -34,7 +34,8 @@ class Encoded(bytes):
     """A value as it lies in a file, after the number of its type. Arrays of arrays are only ever held so."""
 
 
-Value: TypeAlias = str | bool | np.generic | list[str] | NDArray[Any] | Encoded
+PlainValue: TypeAlias = str | bool | np.generic | list[str] | NDArray[Any]
+Value: TypeAlias = PlainValue | Encoded
 """Each has its own GGUF type. So a number is a NumPy scalar, and never a Python one."""
 
 

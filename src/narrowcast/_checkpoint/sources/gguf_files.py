@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from narrowcast._checkpoint.containers.gguf import GGUF, GgufHeader
-from narrowcast._checkpoint.containers.gguf_values import Encoded, Value
+from narrowcast._checkpoint.containers.gguf_values import Encoded, PlainValue, Value
 from narrowcast._checkpoint.containers.reading import read_header
 from narrowcast._checkpoint.sources.folders import Folder
 from narrowcast._checkpoint.sources.location import Origin
@@ -29,7 +29,7 @@ class GgufSource(Source):
     """The metadata, without what describes the split."""
 
     @property
-    def decoded_values(self) -> dict[str, Value]:
+    def decoded_values(self) -> dict[str, PlainValue]:
         """Without those that are kept as the bytes they were stored as."""
         return {key: value for key, value in self.values.items() if not isinstance(value, Encoded)}
 
