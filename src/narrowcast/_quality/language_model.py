@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers.models.auto import modeling_auto
 
 from narrowcast._checkpoint.convert.notes import warnings_into
@@ -63,8 +64,13 @@ class LanguageModel:
         matrices = [tensor for tensor in self.stored.tensors.values() if len(tensor.shape) > 1]
         dtype = self.dtype if all(each.format in (None, self.stored.format) for each in matrices) else torch.float32
         with self._folder(with_tokenizer=False) as folder:
-            # Only the eager experts make one product for each expert, which is how we see their inputs.
-            model = build(transformers, self.stored, dtype, folder, experts_implementation="eager")
+            try:
+                # Only the eager experts make one product for each expert, which is how we see their inputs.
+                model = build(transformers, self.stored, dtype, folder, experts_implementation="eager")
+            except (KeyError, StrictDataclassError) as error:
+                cause = "it does not know" if isinstance(error, KeyError) else "it says:"
+                words = " ".join(str(error).split())
+                raise self.source.fault(f"has a config that transformers cannot use: {cause} {words}") from error
         return model.requires_grad_(False)
 
     @cached_property
