@@ -58,13 +58,15 @@ class Bench:
         report = json.loads(output)
         found = report["calibration"]
         raised = {name: report["tensors"][name]["to"].split()[0] for name in found["raised"]}
-        if is_timed:
-            # Every scheme has the same text. It is sampled once, and that time counts for each.
-            self._sampling_seconds = self._sampling_seconds or found["seconds"]["sampling"]
-            seconds += self._sampling_seconds - found["seconds"]["sampling"]
-            found["seconds"]["sampling"] = self._sampling_seconds
-        times = {"seconds": seconds, **{f"{step} seconds": each for step, each in found["seconds"].items()}}
-        self.results.record(row, made=True, bits=found["bits"], raised=raised, **(times if is_timed else {}))
+        times = self._times(seconds, found["seconds"]) if is_timed else {}
+        self.results.record(row, made=True, bits=found["bits"], raised=raised, **times)
+
+    def _times(self, seconds, steps):
+        """Every scheme has the same text. It is sampled once, and that time counts for each."""
+        self._sampling_seconds = self._sampling_seconds or steps["sampling"]
+        whole = seconds - steps["sampling"] + self._sampling_seconds
+        steps = steps | {"sampling": self._sampling_seconds}
+        return {"seconds": whole, **{f"{step} seconds": each for step, each in steps.items()}}
 
     def make(self, scheme):
         options, row = OPTIONS[scheme], f"{scheme}, default rule"

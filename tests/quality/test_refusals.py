@@ -1,6 +1,5 @@
 """Each cause gets one clear message, and nothing is written."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -97,9 +96,7 @@ def test_options_that_do_not_go_together(tmp_path, options, message):
     ("key", "value", "cause"), [("hidden_act", "SILU", "SILU"), ("vocab_size", "768", "vocab_size")]
 )
 def test_a_setting_that_transformers_refuses(run, saved, tmp_path, key, value, cause):
-    source = shutil.copytree(saved("small"), tmp_path / "source")
-    config = source / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {key: value}))
+    source = with_config(saved("small"), tmp_path / "source", **{key: value})
     with pytest.raises(nc.CheckpointError, match=f"config that transformers cannot use.*{cause}"):
         run(source, tokens=64)
     assert not (tmp_path / "output").exists()

@@ -30,7 +30,6 @@ _USUAL_TOKENS, _LEAST_OF_A_TEXT = 32768, 512
 _TOKENS_FOR_COSTS, _TOKENS_FOR_FIRSTS = 8192, 2048
 _SEED = 0
 _NOT_IN_MODEL = "transformers' model does not hold it as one matrix, so it has ordinary codes"
-
 _NO_GRADIENTS = "the model's backward pass failed, so first tokens counted as any other"
 
 
